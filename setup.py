@@ -1,0 +1,24 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="paddle-sparse-layers",
+    version="0.1.0",
+    description="Weight sparsity for PaddlePaddle, with masks that cannot be lost",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=find_packages(include=["sparse_layers", "sparse_layers.*"]),
+    package_data={"sparse_layers": ["py.typed"]},
+    python_requires=">=3.9",
+    # Paddle is an extra: its CPU and GPU distributions overwrite each other.
+    install_requires=["numpy>=1.21"],
+    extras_require={
+        # Paddle imports setuptools without declaring it, and Python 3.12's venvs have none.
+        "cpu": ["paddlepaddle>=2.6.2", "setuptools"],
+        "gpu": ["paddlepaddle-gpu>=2.6.2", "setuptools"],
+        "examples": ["scikit-learn"],
+        "test": ["build", "hypothesis", "pytest", "pytest-xdist", "scikit-learn", "scipy"],
+        "lint": ["mypy", "ruff"],
+    },
+)

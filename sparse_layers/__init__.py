@@ -1,0 +1,31 @@
+"""Weight sparsity for PaddlePaddle, with masks that cannot be lost."""
+
+from importlib.util import find_spec as _find_spec
+
+if _find_spec("paddle") is None:
+    raise ModuleNotFoundError(
+        "sparse_layers needs PaddlePaddle 2.6.2 or later. Run `pip install paddlepaddle`, or "
+        "install the paddlepaddle-gpu build for your CUDA version (one of the two, never both).",
+        name="paddle",
+    )
+
+from .layer_types import register_layer
+from .layers import SparseConv2D, SparseLinear
+from .optimizer import decorate
+from .patterns import NM, Block, Unstructured
+from .pruning import finalize, sparsify
+from .reporting import Report, report
+
+__all__ = [
+    "NM",
+    "Block",
+    "Report",
+    "SparseConv2D",
+    "SparseLinear",
+    "Unstructured",
+    "decorate",
+    "finalize",
+    "register_layer",
+    "report",
+    "sparsify",
+]

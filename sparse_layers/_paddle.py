@@ -1,0 +1,238 @@
+"""Every private Paddle name and version difference that the library relies on."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from math import prod
+from typing import Any, TypeVar, cast
+
+import paddle
+from paddle import Tensor, _C_ops, nn
+from paddle.base import core, framework
+from paddle.base.dygraph import base as dygraph
+from paddle.jit.dy2static.program_translator import ProgramCache
+from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache
+
+F = TypeVar("F", bound=Callable[..., Any])
+_FLAGS = core.globals()
+
+# Tensors
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """Return a tensor on the same memory whose in-place writes autograd does not see.
+
+    `detach()` shares the version counter, so a write through it would fail the backward pass of
+    a layer that is called twice.
+    """
+    other = Tensor()
+    other.get_tensor()._share_data_with(tensor.get_tensor())
+    return other
+
+
+def as_words(tensor: Tensor, dtype: Any) -> Tensor:
+    """`tensor.view(dtype)`, less the Python around it, which shows in a training step."""
+    return _C_ops.view_dtype(tensor, dtype)
+
+
+def and_into(words: Tensor, others: Tensor) -> None:
+    """`words.bitwise_and_(others)`, likewise."""
+    _C_ops.bitwise_and_(words, others)
+
+
+def host_memory(tensor: Tensor) -> Any:
+    """The bytes of a contiguous CPU tensor, without a copy; none for a tensor on another device."""
+    if not tensor.place.is_cpu_place():
+        return b""
+    size = prod(tensor.shape) * tensor.element_size()
+    return (ctypes.c_char * size).from_address(tensor.data_ptr())
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether `tensor` holds one plain array: not lazy, released, sparse or distributed."""
+    return tensor._is_initialized() and tensor.is_dense()
+
+
+def has_views() -> bool:
+    """Whether `Tensor.view` works; a flag can turn it off."""
+    return _FLAGS["FLAGS_use_stride_kernel"]
+
+
+def as_buffer(values: Tensor, name: str) -> Tensor:
+    """Wrap `values` in a frozen tensor that accepts attributes, as 2.6's plain ones do not."""
+    buffer = framework.EagerParamBase(
+        values.shape, values.dtype, name=paddle.utils.unique_name.generate(name), trainable=False
+    )
+    buffer.get_tensor()._share_data_with(values.get_tensor())
+    return buffer
+
+
+def add_gradient_hook(weight: Tensor, hook: Callable[[Tensor], Tensor]) -> int:
+    """Hook the gradient of `weight`, even a frozen one, which `register_hook` refuses."""
+    frozen = weight.stop_gradient
+    weight.stop_gradient = False
+    try:
+        return weight._register_grad_hook(hook)
+    finally:
+        weight.stop_gradient = frozen
+
+
+def remove_gradient_hook(weight: Tensor, hook_id: int) -> None:
+    weight._remove_grad_hook(hook_id)
+
+
+def gradients(weight: Tensor) -> list[Tensor]:
+    """The gradient accumulated so far, and its float32 twin under `master_grad` training."""
+    found = (weight._grad_ivar(), getattr(weight, "main_grad", None))
+    return [grad for grad in found if grad is not None]
+
+
+@contextmanager
+def computing_on(tensor: Tensor) -> Iterator[None]:
+    """Run ops on the device of `tensor`, without autograd and without AMP's casts."""
+    with (
+        framework._dygraph_place_guard(tensor.place),
+        paddle.no_grad(),
+        paddle.amp.auto_cast(enable=False),
+    ):
+        yield
+
+
+def on_device_of(tensor: Tensor) -> Any:
+    """The part of `computing_on` that is cheap enough for every training step."""
+    return framework._dygraph_place_guard(tensor.place)
+
+
+# Layers
+
+# Paddle numbers hooks from 0 in each process, so a negative key meets none, even after unpickling.
+_HOOK_KEY = -1
+
+
+def own_parameters(layer: nn.Layer) -> dict[str, Any]:
+    return layer._parameters
+
+
+def set_own_parameters(layer: nn.Layer, parameters: dict[str, Any]) -> None:
+    vars(layer)["_parameters"] = parameters
+
+
+def own_buffers(layer: nn.Layer) -> dict[str, Any]:
+    """The layer's buffers. One stored here is persistent, and may be of any tensor class."""
+    return layer._buffers
+
+
+def children(layer: nn.Layer) -> list[tuple[str, nn.Layer]]:
+    """Like `named_children`, but a child that has two names is listed under both."""
+    return [(name, child) for name, child in layer._sub_layers.items() if child is not None]
+
+
+def set_pre_hook(layer: nn.Layer, hook: Callable[..., None]) -> None:
+    layer._forward_pre_hooks[_HOOK_KEY] = hook
+
+
+def remove_pre_hook(layer: nn.Layer) -> None:
+    layer._forward_pre_hooks.pop(_HOOK_KEY, None)
+
+
+def conv_groups(conv: nn.Layer) -> int:
+    return conv._groups
+
+
+def torch_style_linears() -> list[type]:
+    """Linear classes that store `[out, in]`; they came with Paddle 3.3."""
+    linear = getattr(getattr(getattr(paddle, "compat", None), "nn", None), "Linear", None)
+    return [linear] if linear else []
+
+
+# Tracing
+
+
+def is_tracing() -> bool:
+    """Whether `to_static` or `jit.save` is recording a program in this thread."""
+    return dygraph.in_to_static_mode() and not paddle.in_dynamic_mode()
+
+
+def graph_value(tensor: Tensor) -> Any:
+    """Return what stands for `tensor` in the program being traced; the raw tensor segfaults."""
+    return dygraph._convert_into_variable(tensor)
+
+
+def hidden_from_sot(function: F) -> F:
+    """Make `function` run as plain Python under SOT, which cannot follow `alias`."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        translator = core.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            core.set_eval_frame(translator)
+
+    return cast(F, wrapper)
+
+
+def forget_traces(weights: Iterable[Tensor]) -> None:
+    """Drop cached `to_static` programs that use `weights`, so that the next call traces again."""
+    ids = {id(weight) for weight in weights}
+    # A model has no link to a traced parent or function that calls it; the collector has.
+    for cache in gc.get_referrers(ProgramCache):
+        if type(cache) is ProgramCache and any(
+            id(tensor) in ids
+            for program in cache.concrete_programs()
+            for tensor in _program_tensors(program)
+        ):
+            cache.clear()
+    # SOT keeps one cache for the process, and its guards look at neither hooks nor buffers.
+    OpcodeExecutorCache().clear()
+    CompileSIRCache().clear()
+
+
+def _program_tensors(program: Any) -> list[Tensor]:
+    # PIR gives (tensors, graph values); the old IR gives the tensors.
+    found = program.parameters
+    return found[0] if isinstance(found, tuple) else found
+
+
+# Optimizers
+
+# `minimize` never calls `step`, and fleet's sharding calls neither.
+UPDATE_METHODS = ("step", "minimize", "_apply_optimize")
+
+
+def is_optimizer(candidate: object) -> bool:
+    return callable(getattr(candidate, "step", None)) and hasattr(candidate, "_parameter_list")
+
+
+def optimizer_parameters(optimizer: Any) -> list[Tensor]:
+    # Groups added after construction reach `_param_groups` alone.
+    entries = [*(optimizer._parameter_list or ()), *(getattr(optimizer, "_param_groups", ()) or ())]
+    return [p for e in entries for p in (e["params"] if isinstance(e, Mapping) else [e])]
+
+
+def named_for_update(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Parameters that a call of an update method names; they need not be the optimizer's own."""
+    keyword = {"minimize": "parameters", "_apply_optimize": "params_grads"}.get(method)
+    if keyword is None:
+        return []
+    named = args[2] if len(args) > 2 else kwargs.get(keyword)
+    if isinstance(named, Mapping):
+        named = named.get("params")
+    if not isinstance(named, (list, tuple)):
+        return []
+    return [item[0] if isinstance(item, (list, tuple)) else item for item in named]
+
+
+def master_weights(optimizer: Any) -> list[Mapping[str, Tensor]]:
+    """The float32 copies, by parameter name, in `optimizer` and the optimizers that it wraps."""
+    own = vars(optimizer)
+    found = [own["_master_weights"]] if own.get("_master_weights") else []
+    for name in ("inner_optimizer", "_inner_opt", "_optim"):
+        if own.get(name) is not None:
+            found += master_weights(own[name])
+    return found

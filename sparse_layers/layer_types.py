@@ -1,0 +1,133 @@
+"""Which parameters of which layer types can be pruned, and along which axis."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Callable
+
+import paddle
+from paddle import nn
+
+from . import _paddle
+from .layout import Layout
+from .patterns.base import checked_int
+
+# Gives the layout of one weight, from its layer and its shape.
+_Rule = Callable[[nn.Layer, Sequence[int]], Layout]
+
+_CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
+_TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
+_RECURRENT = (nn.RNNCellBase, nn.SimpleRNN, nn.LSTM, nn.GRU)
+_FEWEST_CHANNELS = 4
+
+
+def _along(axis: int) -> _Rule:
+    def rule(layer: nn.Layer, shape: Sequence[int]) -> Layout:
+        if not -len(shape) <= axis < len(shape):
+            raise ValueError(f"registered axis {axis} does not exist in shape {list(shape)}")
+        return Layout.along(shape, axis % len(shape))
+
+    return rule
+
+
+def _convolution(layer: nn.Layer, shape: Sequence[int]) -> Layout:
+    groups = _paddle.conv_groups(layer)
+    return Layout.convolution(shape, groups, transposed=isinstance(layer, _TRANSPOSED))
+
+
+def _fused_linear(layer: nn.Layer, shape: Sequence[int]) -> Layout:
+    return Layout.along(shape, 1 if layer.transpose_weight else 0)
+
+
+_BUILT_IN: dict[type, dict[str, _Rule]] = {
+    nn.Linear: {"weight": _along(0)},
+    paddle.incubate.nn.FusedLinear: {"weight": _fused_linear},
+    **{cls: {"weight": _along(1)} for cls in _paddle.torch_style_linears()},
+    **{cls: {"weight": _convolution} for cls in _CONVOLUTIONS + _TRANSPOSED},
+}
+_registered: weakref.WeakKeyDictionary[type, dict[str, _Rule]] = weakref.WeakKeyDictionary()
+
+
+def register_layer(cls: type[nn.Layer], weights: Mapping[str, int]) -> None:
+    """Teach the library a layer type, and with it all of its subclasses.
+
+    Args:
+        cls: A subclass of `paddle.nn.Layer`. Registering it again replaces its entry.
+        weights: For each parameter to prune, its attribute name and its reduction axis: the axis
+            that is summed over in forward. These add to, or override, those of a base class.
+
+    Raises:
+        TypeError: If `cls` is not a layer class, or `weights` does not map names to axes.
+        ValueError: If `weights` is empty, or names a parameter of a sublayer.
+
+    Example:
+        >>> register_layer(paddle.nn.LSTMCell, weights={"weight_ih": 1, "weight_hh": 1})
+    """
+    if not (isinstance(cls, type) and issubclass(cls, nn.Layer)):
+        raise TypeError(f"register_layer needs a subclass of paddle.nn.Layer, got {cls!r}")
+    if not isinstance(weights, Mapping) or not all(isinstance(name, str) for name in weights):
+        raise TypeError(f'weights must map names to axes, such as {{"weight": 0}}, got {weights!r}')
+    if not weights or any("." in name for name in weights):
+        raise ValueError(f"weights must name parameters of {cls.__name__} itself, got {weights!r}")
+    _registered[cls] = {
+        name: _along(checked_int(axis, f'the axis of "{name}"')) for name, axis in weights.items()
+    }
+
+
+def layouts_of(layer: nn.Layer) -> dict[str, Layout]:
+    """The layout of each prunable parameter that `layer` itself holds."""
+    rules: dict[str, _Rule] = {}
+    for cls in reversed(type(layer).__mro__):
+        rules |= _BUILT_IN.get(cls, {}) | _registered.get(cls, {})
+    return {
+        name: rules[name](layer, weight.shape)
+        for name, weight in _paddle.own_parameters(layer).items()
+        if name in rules and weight is not None
+    }
+
+
+def missing_weights(layer: nn.Layer) -> list[str]:
+    """Names registered for this layer's type that are no parameter of it, probably misspelt."""
+    names = [name for cls in type(layer).__mro__ for name in _registered.get(cls, ())]
+    parameters = _paddle.own_parameters(layer)
+    return [
+        name
+        for name in names
+        # An optional weight may be None.
+        if name not in parameters
+        and getattr(layer, name, True) is not None
+        and not any(_source_of(layer, other) == name for other in parameters)
+    ]
+
+
+def why_unsupported(layer: nn.Layer, name: str) -> str:
+    """Say why a weight matrix that has no layout is not pruned."""
+    if _source_of(layer, name):
+        return "reparametrised by weight_norm or spectral_norm; remove that first"
+    if isinstance(layer, nn.Embedding):
+        return "embedding table: looked up, not multiplied"
+    if isinstance(layer, _RECURRENT):
+        return "recurrent weight; register_layer can add its type"
+    if isinstance(layer, paddle.jit.TranslatedLayer):
+        return "part of a loaded program; sparsify the model before saving it"
+    return f"unknown weight of {type(layer).__name__}; register_layer can add it"
+
+
+def why_spared(layer: nn.Layer, layout: Layout) -> str | None:
+    """Say why a layer that could be pruned is left dense unless it is forced."""
+    if not isinstance(layer, _CONVOLUTIONS + _TRANSPOSED):
+        return None
+    groups, inputs = _paddle.conv_groups(layer), layout.stack[2]
+    if groups > 1 and inputs == 1:
+        return "depthwise convolution"
+    if groups * inputs < _FEWEST_CHANNELS:
+        return f"fewer than {_FEWEST_CHANNELS} input channels"
+    return None
+
+
+def _source_of(layer: nn.Layer, name: str) -> str | None:
+    """The attribute that `weight_norm` or `spectral_norm` computes from this parameter."""
+    stem, _, suffix = name.rpartition("_")
+    computed = stem not in _paddle.own_parameters(layer) and hasattr(layer, stem)
+    return stem if suffix in ("g", "v", "orig") and computed else None

@@ -1,0 +1,46 @@
+"""How a stored weight maps to the `[outputs, inputs]` matrices that patterns work on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from paddle import Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A reversible view of a weight as a stack of matrices, with the reduction axis last.
+
+    A Linear is one matrix. A convolution has one for each group and kernel position.
+    """
+
+    shape: tuple[int, ...]  # as stored
+    split: tuple[int, ...]  # the stored order, as four axes
+    order: tuple[int, ...]  # the transposition of those axes
+    stack: tuple[int, int, int]  # (matrices, outputs, inputs)
+
+    @classmethod
+    def along(cls, shape: Sequence[int], axis: int) -> Layout:
+        """One matrix that reduces over `axis`; the other axes, flattened, are its outputs."""
+        before, inputs, after = prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])
+        stack = (1, before * after, inputs)
+        return cls(tuple(shape), (1, before, inputs, after), (0, 1, 3, 2), stack)
+
+    @classmethod
+    def convolution(cls, shape: Sequence[int], groups: int, *, transposed: bool) -> Layout:
+        """`[out, in / groups, *kernel]`, or `[in, out / groups, *kernel]` if transposed."""
+        first, second, kernel = shape[0] // groups, shape[1], prod(shape[2:])
+        split = (groups, first, second, kernel)
+        if transposed:
+            return cls(tuple(shape), split, (0, 3, 2, 1), (groups * kernel, second, first))
+        return cls(tuple(shape), split, (0, 3, 1, 2), (groups * kernel, first, second))
+
+    def to_matrices(self, stored: Tensor) -> Tensor:
+        return stored.reshape(self.split).transpose(self.order).reshape(self.stack)
+
+    def to_stored(self, matrices: Tensor) -> Tensor:
+        transposed = matrices.reshape([self.split[axis] for axis in self.order])
+        restored = transposed.transpose([self.order.index(axis) for axis in range(4)])
+        return restored.reshape(self.shape).contiguous()

@@ -1,0 +1,79 @@
+"""What every pattern provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Callable
+
+from paddle import Tensor
+
+from ..layout import Layout
+
+# Computes one weight's scores on demand, so that a whole model's never exist at once.
+ScoreSource = Callable[[], Tensor]
+
+
+class Pattern(ABC):
+    """A rule for which weights may stay.
+
+    Tensors here are stacks of matrices, `[matrices, outputs, inputs]`. Scores are finite, in
+    float32 or float64; the highest stay, and among equals the first.
+    """
+
+    @abstractmethod
+    def mask(self, scores: Tensor) -> Tensor:
+        """Return a bool tensor that is true for the weights to keep."""
+
+    @abstractmethod
+    def fits(self, support: Tensor) -> bool:
+        """Whether the pattern allows a weight that is non-zero where `support` is true."""
+
+    def cover(self, support: Tensor) -> Tensor:
+        """Return a mask that keeps all of `support`, which fits."""
+        return self.mask(support.astype("float32"))
+
+    def obstacle(self, layout: Layout) -> str | None:
+        """Say why a weight of this layout cannot take the pattern, if it cannot."""
+        return None
+
+    def allocate(self, layouts: Sequence[Layout], scores: Sequence[ScoreSource]) -> list[Pattern]:
+        """Return the pattern for each of several weights that are pruned together."""
+        return [self] * len(layouts)
+
+    @property
+    def follows_axes(self) -> bool:
+        """Whether it matters which axis of a weight is the reduction axis."""
+        return True
+
+    @property
+    def ranks_jointly(self) -> bool:
+        """Whether `allocate` depends on the scores."""
+        return False
+
+
+def checked_int(value: object, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, got {value!r}")
+    return int(value)
+
+
+def checked_sparsity(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"sparsity must be a number between 0 and 1, got {value!r}")
+    sparsity = float(value)
+    if not 0 < sparsity < 1:
+        hint = f"; for {sparsity:g}% write {sparsity / 100:g}" if 1 < sparsity < 100 else ""
+        raise ValueError(
+            f"sparsity is the fraction to prune and must be above 0 and below 1, got {value}{hint}"
+        )
+    return sparsity
+
+
+def kept_of(total: int, sparsity: float) -> int:
+    return total - round(total * sparsity)
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction * 100:.6g}%"

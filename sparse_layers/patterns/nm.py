@@ -1,0 +1,77 @@
+"""N:M sparsity."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from paddle import Tensor
+
+from ..layout import Layout
+from .base import Pattern, checked_int
+from .ranking import keep_highest
+from .tiles import from_tiles, to_tiles
+from .transposable import balanced_masks
+
+
+@dataclass(frozen=True, init=False)
+class NM(Pattern):
+    """Keep `n` of every `m` consecutive weights along the reduction axis.
+
+    `"2:4"` is short for `NM(2, 4)`. A last, short group keeps at most `n`.
+
+    Args:
+        n: Weights kept in each group.
+        m: Size of a group.
+        transposable: Keep `n` in each row and each column of every `m` x `m` tile, so that the
+            transposed weight is N:M too.
+
+    Raises:
+        ValueError: Unless `0 < n < m`.
+    """
+
+    n: int
+    m: int
+    transposable: bool
+
+    def __init__(self, n: int, m: int, *, transposable: bool = False) -> None:
+        n, m = checked_int(n, "n"), checked_int(m, "m")
+        if not 0 < n < m:
+            hint = f'; did you mean "{m}:{n}"?' if 0 < m < n else ""
+            raise ValueError(
+                f'pattern "{n}:{m}" must keep n of every m weights, with 0 < n < m{hint}'
+            )
+        if not isinstance(transposable, bool):
+            raise TypeError(f"transposable must be True or False, got {transposable!r}")
+        vars(self).update(n=n, m=m, transposable=transposable)
+
+    def __str__(self) -> str:
+        return f"{self.n}:{self.m}" + (" transposable" if self.transposable else "")
+
+    def obstacle(self, layout: Layout) -> str | None:
+        inputs = layout.stack[2]
+        if inputs < self.m:
+            return f"reduction axis of {inputs} is too short for {self}"
+        return None
+
+    def mask(self, scores: Tensor) -> Tensor:
+        if self.transposable:
+            tiles = to_tiles(scores, self.m, self.m, fill=min(0.0, float(scores.min())))
+            return from_tiles(balanced_masks(tiles, self.n), scores.shape)
+        groups = to_tiles(scores, 1, self.m, fill=-math.inf)
+        kept = keep_highest(groups.reshape([-1, self.m]), self.n)
+        return from_tiles(kept.reshape(groups.shape), scores.shape)
+
+    def fits(self, support: Tensor) -> bool:
+        tiles = to_tiles(support, self.m if self.transposable else 1, self.m)
+        axes = (1, 2) if self.transposable else (2,)
+        return all(int(tiles.sum(axis=axis).max()) <= self.n for axis in axes)
+
+    def cover(self, support: Tensor) -> Tensor:
+        mask = super().cover(support)
+        if not self.transposable:
+            return mask
+        # Some tiles with short rows cannot be filled up to n without dropping a non-zero.
+        wanted, got = to_tiles(support, self.m, self.m), to_tiles(mask, self.m, self.m)
+        intact = ~(wanted & ~got).any(axis=[1, 2], keepdim=True)
+        return from_tiles(wanted | (got & intact), support.shape)

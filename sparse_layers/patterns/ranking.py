@@ -1,0 +1,111 @@
+"""Exact selection of the highest scores, with ties going to the first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import paddle
+from paddle import Tensor
+
+from ..tensors import count
+from .base import ScoreSource
+
+# Up to this row length, comparing every pair is faster than a selection kernel.
+_PAIRWISE_LIMIT = 8
+_DIGIT_BITS = 16
+
+
+def keep_highest(scores: Tensor, keep: int) -> Tensor:
+    """Mark exactly `keep` entries in each row of a matrix."""
+    length = scores.shape[1]
+    if keep in (0, length):
+        return paddle.full(scores.shape, keep > 0, "bool")
+    if length <= _PAIRWISE_LIMIT:
+        return _keep_by_pairs(scores, keep)
+    threshold = paddle.kthvalue(scores, length - keep + 1, axis=1, keepdim=True)[0]
+    above, tied = scores > threshold, scores == threshold
+    room = keep - above.sum(axis=1, keepdim=True)
+    return above | (tied & (tied.astype("int32").cumsum(axis=1) <= room.astype("int32")))
+
+
+def _keep_by_pairs(scores: Tensor, keep: int) -> Tensor:
+    columns = scores.unbind(axis=1)
+    # Start as if earlier columns won every comparison, then correct for each that they lose.
+    ranks = [paddle.full(column.shape, i, "int32") for i, column in enumerate(columns)]
+    for first, second in combinations(range(len(columns)), 2):
+        lost = (columns[first] < columns[second]).astype("int32")
+        ranks[first].add_(lost)
+        ranks[second].subtract_(lost)
+    limit = paddle.full_like(ranks[0], keep)
+    return paddle.stack([rank < limit for rank in ranks], axis=1)
+
+
+def split_highest(sources: Sequence[ScoreSource], keep: int) -> list[int]:
+    """Count how many of the `keep` highest scores overall fall in each source.
+
+    A radix selection finds the threshold 16 bits at a time from histograms, so only one source's
+    scores are in memory at once. Ties at the threshold are shared in proportion.
+    """
+    if keep == 0:
+        return [0] * len(sources)
+    wide = any(source().dtype == paddle.float64 for source in sources)
+    threshold, room = 0, keep
+    top_shift = (64 if wide else 32) - _DIGIT_BITS
+    for shift in range(top_shift, -1, -_DIGIT_BITS):
+        # Keys are signed, so the first digit runs from -2**15 and the later ones from 0.
+        lowest = -(2 ** (_DIGIT_BITS - 1)) << shift if shift == top_shift else threshold
+        histogram = sum(_digit_counts(_keys(s(), wide), lowest, shift) for s in sources)
+        from_top = paddle.flip(histogram, [0]).cumsum()
+        higher_digits = count(from_top < room)
+        room -= int(from_top[higher_digits - 1]) if higher_digits else 0
+        threshold = lowest + ((2**_DIGIT_BITS - 1 - higher_digits) << shift)
+
+    above, tied = [], []
+    for source in sources:
+        keys = _keys(source(), wide)
+        above.append(count(keys > _constant(threshold, keys)))
+        tied.append(count(keys == _constant(threshold, keys)))
+    if not 0 <= keep - sum(above) <= sum(tied):
+        raise ValueError(
+            'allocation="global" scores each weight several times, and the method gave different '
+            "scores for the same weight; make it repeatable"
+        )
+    return [a + b for a, b in zip(above, apportion(keep - sum(above), tied))]
+
+
+def _keys(scores: Tensor, wide: bool) -> Tensor:
+    """Return integers that sort as the scores do."""
+    floats, integers = ("float64", "int64") if wide else ("float32", "int32")
+    flat = scores.flatten().astype(floats)
+    bits = flat.abs().view(integers)
+    return paddle.where(flat < 0, _constant(0, bits) - bits, bits)
+
+
+def _digit_counts(keys: Tensor, lowest: int, shift: int) -> Tensor:
+    """Histogram of the keys in 2**16 bins of width `2**shift` that start at `lowest`."""
+    digits = (keys & _constant(-(1 << shift), keys)) // _constant(1 << shift, keys)
+    first = lowest >> shift
+    inside = (digits >= _constant(first, keys)) & (
+        digits <= _constant(first + 2**_DIGIT_BITS - 1, keys)
+    )
+    # Keys outside the range go to one extra bin.
+    bins = paddle.where(
+        inside, digits - _constant(first, keys), paddle.full_like(keys, 2**_DIGIT_BITS)
+    )
+    return paddle.bincount(bins, minlength=2**_DIGIT_BITS + 1)[:-1]
+
+
+def _constant(value: int, like: Tensor) -> Tensor:
+    # As a plain operand, a large Python integer passes through a float and is rounded.
+    return paddle.to_tensor([value], dtype="int64", place=like.place).astype(like.dtype)
+
+
+def apportion(total: int, shares: Sequence[int]) -> list[int]:
+    """Split `total` into whole numbers in proportion to `shares`, by largest remainder."""
+    whole = sum(shares) or 1
+    parts = [total * share // whole for share in shares]
+    by_remainder = sorted(range(len(shares)), key=lambda i: -(total * shares[i] % whole))
+    for index in by_remainder[: total - sum(parts)]:
+        parts[index] += 1
+    return parts

@@ -1,0 +1,36 @@
+"""Cutting a stack of matrices into equal tiles, and joining them again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import paddle
+from paddle import Tensor
+
+
+def tiles_along(length: int, size: int) -> int:
+    return -(-length // size)
+
+
+def to_tiles(matrices: Tensor, rows: int, columns: int, fill: float = 0) -> Tensor:
+    """Return `[tiles, rows, columns]`; tiles that hang over an edge are padded with `fill`."""
+    for axis, size in ((1, rows), (2, columns)):
+        padding = list(matrices.shape)
+        padding[axis] = -padding[axis] % size
+        if padding[axis]:
+            matrices = paddle.concat([matrices, paddle.full(padding, fill, matrices.dtype)], axis)
+    if rows > 1:
+        across = matrices.shape[2] // columns
+        matrices = matrices.reshape([-1, rows, across, columns]).transpose([0, 2, 1, 3])
+    return matrices.reshape([-1, rows, columns])
+
+
+def from_tiles(tiles: Tensor, shape: Sequence[int]) -> Tensor:
+    """Undo `to_tiles` for matrices of this shape."""
+    _, rows, columns = tiles.shape
+    stacked, outputs, inputs = shape
+    across = tiles_along(inputs, columns)
+    if rows > 1:
+        tiles = tiles.reshape([-1, across, rows, columns]).transpose([0, 2, 1, 3])
+    padded = tiles.reshape([stacked, -1, across * columns])
+    return padded if list(padded.shape) == list(shape) else padded[:, :outputs, :inputs]

@@ -1,0 +1,100 @@
+"""Unstructured sparsity, and the ways of sharing it among layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from paddle import Tensor
+
+from ..layout import Layout
+from ..tensors import count
+from .base import Pattern, ScoreSource, checked_sparsity, kept_of, percent
+from .ranking import apportion, keep_highest, split_highest
+
+_ALLOCATIONS = ("uniform", "global", "erk")
+
+
+@dataclass(frozen=True, init=False)
+class Unstructured(Pattern):
+    """Prune the lowest-scoring weights, wherever they are. `0.9` is short for `Unstructured(0.9)`.
+
+    Args:
+        sparsity: The fraction to prune.
+        allocation: `"uniform"` prunes that fraction of each layer. `"global"` ranks all layers'
+            weights together. `"erk"` (Erdős-Rényi-Kernel) gives each layer a density in
+            proportion to the sum of its dimensions over their product, so small layers keep more.
+
+    Raises:
+        ValueError: Unless `0 < sparsity < 1`, or for an unknown allocation.
+    """
+
+    sparsity: float
+    allocation: str
+
+    def __init__(self, sparsity: float, *, allocation: str = "uniform") -> None:
+        if allocation not in _ALLOCATIONS:
+            raise ValueError(f'allocation must be "uniform", "global" or "erk", got {allocation!r}')
+        vars(self).update(sparsity=checked_sparsity(sparsity), allocation=allocation)
+
+    def __str__(self) -> str:
+        kind = "unstructured" if self.allocation == "uniform" else self.allocation
+        return f"{percent(self.sparsity)} {kind}"
+
+    @property
+    def follows_axes(self) -> bool:
+        return False
+
+    @property
+    def ranks_jointly(self) -> bool:
+        return self.allocation == "global"
+
+    def mask(self, scores: Tensor) -> Tensor:
+        return self._alone(scores).mask(scores)
+
+    def fits(self, support: Tensor) -> bool:
+        return self._alone(support).fits(support)
+
+    def allocate(self, layouts: Sequence[Layout], scores: Sequence[ScoreSource]) -> list[Pattern]:
+        if self.allocation == "uniform":
+            return super().allocate(layouts, scores)
+        shapes = [layout.shape for layout in layouts]
+        keep = kept_of(sum(map(prod, shapes)), self.sparsity)
+        quotas = split_highest(scores, keep) if self.ranks_jointly else _split_erk(shapes, keep)
+        return [_Quota(quota, str(self)) for quota in quotas]
+
+    def _alone(self, weight: Tensor) -> _Quota:
+        return _Quota(kept_of(prod(weight.shape), self.sparsity), str(self))
+
+
+@dataclass(frozen=True)
+class _Quota(Pattern):
+    """One layer's share of an unstructured pattern."""
+
+    keep: int
+    label: str
+
+    def __str__(self) -> str:
+        return self.label
+
+    def mask(self, scores: Tensor) -> Tensor:
+        return keep_highest(scores.reshape([1, -1]), self.keep).reshape(scores.shape)
+
+    def fits(self, support: Tensor) -> bool:
+        return count(support) <= self.keep
+
+
+def _split_erk(shapes: Sequence[Sequence[int]], keep: int) -> list[int]:
+    """Share `keep` by the sums of dimensions; a layer that would overflow stays whole."""
+    sizes, shares = [prod(shape) for shape in shapes], [sum(shape) for shape in shapes]
+    whole = [False] * len(shapes)
+    while True:
+        open_shares = [0 if full else share for full, share in zip(whole, shares)]
+        left = keep - sum(size for full, size in zip(whole, sizes) if full)
+        scale = sum(open_shares)
+        over = [left * share > size * scale for share, size in zip(open_shares, sizes)]
+        if not any(over):
+            parts = apportion(left, open_shares)
+            return [size if full else part for full, size, part in zip(whole, sizes, parts)]
+        whole = [full or spills for full, spills in zip(whole, over)]

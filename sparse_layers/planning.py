@@ -1,0 +1,122 @@
+"""Deciding which weight gets which pattern, and why the others stay dense. Changes nothing."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Union
+
+from paddle import nn
+
+from .hooks import bindings_of, mask_name
+from .layer_types import missing_weights, why_spared
+from .patterns import Pattern, PatternLike, as_pattern
+from .selection import Selectors, select
+from .survey import Place, Weight, weights_in
+from .tensors import is_finite
+
+Patterns = Union[PatternLike, Mapping[Any, Union[PatternLike, None]]]
+
+
+class AlwaysSparse:
+    """Marks layer classes that count as forced, and must be able to take their pattern."""
+
+
+@dataclass
+class Plan:
+    """Weights to prune together, by pattern, and the reason for each weight left dense."""
+
+    groups: list[tuple[Pattern, list[Weight]]] = field(default_factory=list)
+    dense: dict[Weight, str] = field(default_factory=dict)
+
+
+def make_plan(
+    places: list[Place],
+    patterns: Patterns,
+    include: Selectors | None,
+    exclude: Selectors,
+    force: Selectors,
+) -> Plan:
+    weights = weights_in(places)
+    everything = set(weights)
+    if isinstance(patterns, Mapping):
+        rules = [
+            (select(key, "pattern key", places, weights), None if p is None else as_pattern(p))
+            for key, p in patterns.items()
+        ]
+    else:
+        rules = [(everything, as_pattern(patterns))]
+    included = everything if include is None else select(include, "include", places, weights)
+    excluded = select(() if exclude is None else exclude, "exclude", places, weights)
+    forced = select(() if force is None else force, "force", places, weights)
+    for place in places:
+        for name in missing_weights(place.layer):
+            raise ValueError(f'{place} has no parameter "{name}", which register_layer named')
+
+    plan, unclaimed = Plan(), (included - excluded)
+    for matched, pattern in rules:
+        claimed = [weight for weight in weights if weight in matched and weight in unclaimed]
+        unclaimed -= matched
+        if pattern is None:
+            plan.dense |= dict.fromkeys(claimed, "its pattern is None")
+            continue
+        reasons = {weight: _why_not(weight, pattern, weight in forced) for weight in claimed}
+        plan.dense |= {weight: reason for weight, reason in reasons.items() if reason}
+        if group := [weight for weight, reason in reasons.items() if not reason]:
+            plan.groups.append((pattern, group))
+    plan.dense |= dict.fromkeys(unclaimed, "no pattern key matches it")
+    plan.dense |= dict.fromkeys(everything - included, "not in include")
+    plan.dense |= dict.fromkeys(excluded, "excluded")
+
+    if not plan.groups:
+        raise ValueError(_nothing_to_prune({w: plan.dense[w] for w in weights}))
+    for _, group in plan.groups:
+        for weight in group:
+            _check_prunable(weight)
+    return plan
+
+
+def _why_not(weight: Weight, pattern: Pattern, forced: bool) -> str | None:
+    always = any(isinstance(use.place.layer, AlwaysSparse) for use in weight.uses)
+    obstacle = weight.obstacle() or _pattern_obstacle(weight, pattern)
+    if obstacle and always and weight.main_use.layout:
+        raise ValueError(f"{weight} cannot take {pattern}: {obstacle}")
+    if obstacle and weight.binding:
+        warnings.warn(f"{weight} keeps its present mask: {obstacle}", stacklevel=5)
+    if obstacle or forced or always or weight.binding:
+        return obstacle
+    spared = _why_spared(weight)
+    return spared and f"{spared}; force= prunes it"
+
+
+def _pattern_obstacle(weight: Weight, pattern: Pattern) -> str | None:
+    layouts = [use.layout for use in weight.uses if use.layout]
+    if pattern.follows_axes and len(set(layouts)) > 1:
+        return "shared by layers that reduce over different axes"
+    return pattern.obstacle(layouts[0])
+
+
+def _why_spared(weight: Weight) -> str | None:
+    for use in weight.uses:
+        if isinstance(use.place.layer, nn.Embedding) and not use.layout:
+            return "tied to an embedding"
+        if use.layout and (reason := why_spared(use.place.layer, use.layout)):
+            return reason
+    return None
+
+
+def _check_prunable(weight: Weight) -> None:
+    if not is_finite(weight.tensor):
+        raise ValueError(f"{weight} holds NaN or infinity, so its weights cannot be ranked")
+    for use in weight.uses:
+        layer, name = use.place.layer, mask_name(use.attribute)
+        if hasattr(layer, name) and use.attribute not in bindings_of(layer):
+            raise ValueError(f'{use.place} already has an attribute "{name}", which its mask needs')
+
+
+def _nothing_to_prune(reasons: dict[Weight, str], shown: int = 8) -> str:
+    lines = [f"{weight}: {reason}" for weight, reason in list(reasons.items())[:shown]]
+    if len(reasons) > shown:
+        lines.append(f"and {len(reasons) - shown} more")
+    return "\n  ".join(["sparsify would prune nothing:", *(lines or ["the model has no weights"])])

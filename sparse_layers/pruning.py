@@ -1,0 +1,173 @@
+"""`sparsify` and `finalize`: putting masks on a model and taking them off."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from paddle import Tensor, nn
+
+from . import _paddle, hooks
+from .binding import Binding, Pool
+from .choosing import Candidate, Choice, choose
+from .methods import BadScores, Method, MethodLike, as_method
+from .optimizer import check_optimizer, decorate
+from .patterns import Pattern
+from .planning import Patterns, Plan, make_plan
+from .selection import Selectors
+from .survey import Weight, forget_reasons, places_in, weights_in
+
+Model = TypeVar("Model", bound=nn.Layer)
+
+
+def sparsify(
+    model: Model,
+    pattern: Patterns = "2:4",
+    *,
+    include: Selectors | None = None,
+    exclude: Selectors = (),
+    force: Selectors = (),
+    optimizer: Any = None,
+    method: MethodLike = None,
+) -> Model:
+    """Prune `model` in place and keep it pruned.
+
+    A selector is a structured name or glob (`"head"`, `"encoder.layers.*.linear1"`), a layer class
+    or a layer, alone or in a list. Selecting a container selects what is inside it. A weight that
+    this call does not prune keeps any mask that it has.
+
+    Args:
+        model: Any `paddle.nn.Layer`.
+        pattern: `"n:m"`, a sparsity such as `0.9`, an `NM`, `Unstructured` or `Block`, or a mapping
+            from selectors to those. The first match wins; unmatched layers stay dense.
+        include: Prune only these.
+        exclude: Do not prune these. Wins over `include` and `force`.
+        force: Prune these although they are left dense by default: depthwise convolutions,
+            convolutions with fewer than 4 input channels, and weights tied to an embedding.
+        optimizer: An optimizer to `decorate` in the same call.
+        method: `"magnitude"` (the default), or a function from a weight to scores of the same
+            shape. The highest scores are kept.
+
+    Returns:
+        `model`.
+
+    Raises:
+        TypeError: For an argument of the wrong kind.
+        ValueError: For a bad pattern, a selector that matches nothing, weights or scores that are
+            not finite, or a call that would prune nothing. The model is then unchanged.
+
+    Example:
+        >>> model = sparsify(model, {"encoder": "2:4", "decoder": 0.8}, exclude="decoder.head")
+    """
+    if optimizer is not None:
+        check_optimizer(optimizer)
+    plan = make_plan(places_in(model), pattern, include, exclude, force)
+    choices = _choose_masks(plan, as_method(method))
+    with _uninterrupted():
+        _paddle.forget_traces(weight.tensor for weight in choices)
+        _bind(plan, choices)
+        if optimizer is not None:
+            decorate(optimizer)
+    return model
+
+
+def sparsify_new(layer: nn.Layer, pattern: Pattern) -> None:
+    """`sparsify` for a layer under construction, which has no traces to look for."""
+    plan = make_plan(places_in(layer), pattern, None, (), ())
+    _bind(plan, _choose_masks(plan, as_method(None)))
+
+
+def finalize(model: Model) -> Model:
+    """Make the zeros part of ordinary weights: remove the masks and hooks, in place.
+
+    The Parameter objects stay the same, and the state dict gets the dense model's keys. Nothing
+    protects the zeros afterwards, so finalize when training is over. Twice is harmless.
+
+    Args:
+        model: A model, or a part of one.
+
+    Returns:
+        `model`.
+
+    Raises:
+        TypeError: If `model` is not a layer.
+    """
+    places = places_in(model)
+    bindings = [weight.binding for weight in weights_in(places) if weight.binding]
+    with _uninterrupted():
+        _paddle.forget_traces(binding.weight for binding in bindings)
+        for place in places:
+            hooks.detach(place.layer)
+            forget_reasons(place.layer)
+        for binding in bindings:
+            # A layer outside `model` may share the weight, and keeps it masked.
+            if not binding.holders:
+                binding.release()
+    return model
+
+
+def _choose_masks(plan: Plan, method: Method) -> dict[Weight, Choice]:
+    choices: dict[Weight, Choice] = {}
+    for pattern, weights in plan.groups:
+        choices.update(zip(weights, choose(pattern, [_candidate(w, method) for w in weights])))
+    if all(bool(choice.mask.all()) for choice in choices.values()):
+        raise ValueError(
+            "sparsify would prune nothing: the sparsity is too low to remove one weight or block "
+            f"from {next(iter(choices))} or any other layer"
+        )
+    for weight, choice in choices.items():
+        if not bool(choice.mask.any()):
+            warnings.warn(
+                f"{choice.pattern} prunes all of {weight}, so no signal passes through it; "
+                "exclude the layer or lower the sparsity",
+                stacklevel=3,
+            )
+    return choices
+
+
+def _candidate(weight: Weight, method: Method) -> Candidate:
+    def values() -> Tensor:
+        return weight.binding.unpruned_values() if weight.binding else weight.tensor
+
+    def scores() -> Tensor:
+        try:
+            return method(weight.tensor, values())
+        except BadScores as error:
+            raise ValueError(f"{weight}: {error}") from None
+
+    assert weight.main_use.layout is not None
+    return Candidate(weight.main_use.layout, values, scores)
+
+
+def _bind(plan: Plan, choices: dict[Weight, Choice]) -> None:
+    for pattern, weights in plan.groups:
+        pool = Pool(pattern) if pattern.ranks_jointly else None
+        for weight in weights:
+            choice = choices.pop(weight)
+            binding = weight.binding or Binding(weight.tensor, choice)
+            binding.apply(choice, pool)
+            for use in weight.uses:
+                hooks.attach(use.place.layer, use.attribute, binding)
+    for weight, reason in plan.dense.items():
+        weight.remember_reason(reason)
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C until the block ends, since zeroed weights cannot be brought back."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held = []
+    signal.signal(signal.SIGINT, lambda *received: held.append(received))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if held:
+        handler(*held[0])

@@ -1,0 +1,175 @@
+"""`report`: checking a model's stored weights. Nothing here changes or repairs them."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from math import prod
+from typing import Any
+
+from paddle import nn
+
+from . import _paddle
+from .binding import Binding
+from .patterns import Pattern
+from .survey import Weight, places_in, weights_in
+from .table import format_table
+from .tensors import count, is_finite, nonzero
+
+_KEPT_WHOLE = "the pattern prunes none of this layer"
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One weight of one layer.
+
+    Attributes:
+        name: The layer's structured name, as selectors take it; empty for the model itself.
+        weight: The parameter's attribute name.
+        shape: Its shape, as stored.
+        pattern: Its mask's pattern, or None if it has no mask.
+        sparsity: The fraction of stored values that are zero.
+        kept_magnitude: The share of `sum(abs(weight))` that survived when the mask was made. None
+            without a mask, or with one from a checkpoint.
+        valid: Whether the stored values obey the mask and the pattern. None without a mask.
+        reason: Why it is dense or invalid, else None.
+        shared_with: Other state-dict keys of the same weight.
+    """
+
+    name: str
+    weight: str
+    shape: tuple[int, ...]
+    pattern: str | None
+    sparsity: float
+    kept_magnitude: float | None
+    valid: bool | None
+    reason: str | None
+    shared_with: tuple[str, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `report` found. Prints as a table.
+
+    Attributes:
+        layers: An entry for each weight matrix or kernel, in the model's order.
+    """
+
+    layers: tuple[LayerReport, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether the model has masks, and every masked weight is valid."""
+        verdicts = self._verdicts()
+        return bool(verdicts) and all(verdicts)
+
+    @property
+    def sparsity(self) -> float:
+        """The fraction of zeros in all the listed weights, dense ones included."""
+        zeros = sum(layer.sparsity * prod(layer.shape) for layer in self.layers)
+        return zeros / (self._size() or 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the report as plain values that JSON can hold."""
+        layers = [
+            {key: list(v) if isinstance(v, tuple) else v for key, v in asdict(layer).items()}
+            for layer in self.layers
+        ]
+        return {"ok": self.ok, "sparsity": self.sparsity, "layers": layers}
+
+    def __repr__(self) -> str:
+        header = ("layer", "shape", "pattern", "sparsity", "kept magnitude", "status")
+        table = format_table([header, *map(_cells, self.layers)], right_aligned=(3, 4))
+        verdicts = self._verdicts()
+        invalid = verdicts.count(False)
+        verdict = (
+            f"{invalid} INVALID" if invalid else "all valid" if verdicts else "nothing to check"
+        )
+        return (
+            f"{table}\n{len(verdicts)} of {len(self.layers)} weights masked, {verdict}; "
+            f"{self.sparsity:.1%} of {self._size():,} values are zero"
+        )
+
+    def _verdicts(self) -> list[bool]:
+        return [layer.valid for layer in self.layers if layer.valid is not None]
+
+    def _size(self) -> int:
+        return sum(prod(layer.shape) for layer in self.layers)
+
+
+def report(model: nn.Layer) -> Report:
+    """Measure every weight of `model`, and check the stored values against masks and patterns.
+
+    Args:
+        model: Any `paddle.nn.Layer`, sparse or not.
+
+    Returns:
+        A `Report`.
+
+    Raises:
+        TypeError: If `model` is not a layer.
+
+    Example:
+        >>> assert report(model).ok
+    """
+    return Report(tuple(_examine(weight) for weight in weights_in(places_in(model))))
+
+
+def _examine(weight: Weight) -> LayerReport:
+    use, tensor, binding = weight.main_use, weight.tensor, weight.binding
+    size, sparsity = prod(tensor.shape), 0.0
+    pattern = valid = None
+    reason: str | None = weight.obstacle() or weight.recalled_reason() or "no mask"
+    if size and _paddle.has_values(tensor):
+        with _paddle.computing_on(tensor):
+            sparsity = (size - count(nonzero(tensor))) / size
+            if binding:
+                pattern = binding.present_pattern()
+                fault = _fault(binding, pattern)
+                valid, pattern = fault is None, pattern or binding.pattern
+                reason = fault or (_KEPT_WHOLE if bool(nonzero(binding.mask).all()) else None)
+    others = [f"{u.place.name}.{u.attribute}".lstrip(".") for u in weight.uses if u is not use]
+    return LayerReport(
+        name=use.place.name,
+        weight=use.attribute,
+        shape=tuple(tensor.shape),
+        pattern=str(pattern) if pattern else None,
+        sparsity=sparsity,
+        kept_magnitude=binding.kept_magnitude if binding else None,
+        valid=valid,
+        reason=reason,
+        shared_with=tuple(others),
+    )
+
+
+def _fault(binding: Binding, pattern: Pattern | None) -> str | None:
+    if not is_finite(binding.weight):
+        return "holds NaN or infinity"
+    mask = nonzero(binding.mask)
+    if leaked := count(nonzero(binding.weight) & ~mask):
+        return f"non-zeros stored behind the mask: {leaked:,}"
+    if pattern is None:
+        return "the loaded mask keeps everything or nothing"
+    # The non-zeros lie within the mask, so they fit the pattern if it does.
+    if not pattern.fits(binding.layout.to_matrices(mask)):
+        return f"the mask does not fit {pattern}"
+    return None
+
+
+def _cells(layer: LayerReport) -> tuple[str, ...]:
+    name = layer.name if layer.weight == "weight" else f"{layer.name}.{layer.weight}".lstrip(".")
+    if layer.valid is False:
+        status = f"INVALID: {layer.reason}"
+    elif layer.reason:
+        status = f"dense: {layer.reason}" if layer.sparsity < 0.01 else layer.reason
+    else:
+        status = "valid"
+    if layer.shared_with:
+        status += f" (also {', '.join(layer.shared_with)})"
+    return (
+        name or "(model)",
+        "x".join(map(str, layer.shape)),
+        layer.pattern or "-",
+        f"{layer.sparsity:.1%}",
+        "-" if layer.kept_magnitude is None else f"{layer.kept_magnitude:.1%}",
+        status,
+    )

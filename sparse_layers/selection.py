@@ -1,0 +1,86 @@
+"""Selectors: names, globs, classes and layer objects that pick out weights."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Union
+
+from paddle import Tensor, nn
+
+from .survey import WRAPPED, Place, Weight
+
+Selector = Union[str, type[nn.Layer], nn.Layer]
+Selectors = Union[Selector, Iterable[Selector]]
+
+
+def select(
+    selectors: Selectors, argument: str, places: list[Place], weights: list[Weight]
+) -> set[Weight]:
+    """Return the weights that any of `selectors` picks, under any of their names.
+
+    Raises:
+        TypeError: For something that is not a selector.
+        ValueError: For a selector that matches nothing. Both name `argument`.
+    """
+    selected = set()
+    for selector in _as_list(selectors, argument):
+        matched = {place for place in places if _matches(selector, place)}
+        picked = {
+            weight
+            for weight in weights
+            for use in weight.uses
+            if not matched.isdisjoint(use.place.lineage())
+            or _names_weight(selector, use.place, use.attribute)
+        }
+        if not matched and not picked:
+            raise ValueError(_no_match(selector, argument, places))
+        selected |= picked
+    return selected
+
+
+def _as_list(selectors: object, argument: str) -> list[Selector]:
+    # Containers are iterable layers, and tensors are iterable too.
+    single = (str, bytes, nn.Layer, Tensor, Mapping)
+    several = isinstance(selectors, Iterable) and not isinstance(selectors, single)
+    items = list(selectors) if several else [selectors]  # type: ignore[call-overload]
+    for item in items:
+        is_class = isinstance(item, type) and issubclass(item, nn.Layer)
+        if not (is_class or isinstance(item, (str, nn.Layer))):
+            got = item.__name__ if isinstance(item, type) else type(item).__name__
+            raise TypeError(f"{argument} takes names, globs, layer classes and layers, got {got}")
+    return items
+
+
+def _matches(selector: Selector, place: Place) -> bool:
+    if isinstance(selector, type):
+        return isinstance(place.layer, selector)
+    if not isinstance(selector, str):
+        return place.layer is selector
+    spellings = [(place.name, selector), (_unwrapped(place.name), _unwrapped(selector))]
+    return any(name == glob or fnmatchcase(name, glob) for name, glob in spellings)
+
+
+def _names_weight(selector: Selector, place: Place, attribute: str) -> bool:
+    # The last part is literal, or a glob such as "*t" would match every ".weight".
+    if not isinstance(selector, str):
+        return False
+    layer, _, last = selector.rpartition(".")
+    return last == attribute and _matches(layer, place)
+
+
+def _unwrapped(name: str) -> str:
+    *containers, last = name.split(".")
+    return ".".join([*(part for part in containers if part != WRAPPED), last])
+
+
+def _no_match(selector: Selector, argument: str, places: list[Place]) -> str:
+    if isinstance(selector, type):
+        return f"{argument}={selector.__name__} matches no layer: the model has none of that class"
+    if not isinstance(selector, str):
+        return f"{argument} holds a {type(selector).__name__} that is not part of the model"
+    names = [place.name for place in places if place.name]
+    close = difflib.get_close_matches(selector, names, n=1)
+    advice = f'did you mean "{close[0]}"?' if close else "report(model) lists the names"
+    return f'{argument}="{selector}" matches no layer; {advice}'

@@ -1,0 +1,133 @@
+"""A model's layers and weights, each with every name that it goes by."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import paddle
+from paddle import Tensor, nn
+
+from . import _paddle
+from .binding import Binding, binding_of
+from .layer_types import layouts_of, why_unsupported
+from .layout import Layout
+from .tensors import FLOAT_DTYPES
+
+WRAPPED = "_layers"  # where DataParallel and fleet's wrappers keep the model
+_REASONS = "_sparse_layers_dense"
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """A layer at one position in the model. A layer that is used twice has two."""
+
+    layer: nn.Layer
+    name: str
+    parent: Place | None
+
+    def lineage(self) -> list[Place]:
+        """This place and the containers around it."""
+        return [self, *(self.parent.lineage() if self.parent else ())]
+
+    def __str__(self) -> str:
+        kind = type(self.layer).__name__
+        return f'layer "{self.name}" ({kind})' if self.name else kind
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """One layer's hold on a weight."""
+
+    place: Place
+    attribute: str
+    layout: Layout | None  # None if the layer's type does not say how it uses the weight
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A parameter that is a matrix, or is registered as prunable."""
+
+    tensor: Tensor
+    uses: list[Use] = field(default_factory=list)
+
+    @property
+    def main_use(self) -> Use:
+        """The use that names the weight: the first with a layout, else the first."""
+        return next((use for use in self.uses if use.layout), self.uses[0])
+
+    @property
+    def binding(self) -> Binding | None:
+        return binding_of(self.tensor)
+
+    def obstacle(self) -> str | None:
+        """Say why no pattern can apply to this weight, if none can."""
+        use = self.main_use
+        if use.layout is None:
+            return why_unsupported(use.place.layer, use.attribute)
+        if self.tensor.dtype not in FLOAT_DTYPES:
+            return "not a floating-point weight"
+        if 0 in self.tensor.shape:
+            return "empty weight"
+        if not _paddle.has_values(self.tensor):
+            return "holds no local values: not initialised yet, or a distributed tensor"
+        return None
+
+    def remember_reason(self, reason: str) -> None:
+        """Note on the layer why `sparsify` passed this weight over, for the report."""
+        use = self.main_use
+        vars(use.place.layer).setdefault(_REASONS, {})[use.attribute] = reason
+
+    def recalled_reason(self) -> str | None:
+        use = self.main_use
+        return vars(use.place.layer).get(_REASONS, {}).get(use.attribute)
+
+    def __str__(self) -> str:
+        return f"{self.main_use.attribute} of {self.main_use.place}"
+
+
+def forget_reasons(layer: nn.Layer) -> None:
+    vars(layer).pop(_REASONS, None)
+
+
+def places_in(model: nn.Layer) -> list[Place]:
+    """Every position in `model`, parents first.
+
+    Raises:
+        TypeError: If `model` is not a layer.
+        RuntimeError: In static mode, or during tracing.
+    """
+    if not isinstance(model, nn.Layer):
+        hint = "; pass its .network" if isinstance(model, paddle.Model) else ""
+        raise TypeError(f"model must be a paddle.nn.Layer, got {type(model).__name__}{hint}")
+    if not paddle.in_dynamic_mode():
+        raise RuntimeError(
+            "sparse_layers works on eager models: call it before to_static or jit.save traces "
+            "the model, and not after paddle.enable_static()"
+        )
+    places, stack = [], [Place(model, "", None)]
+    while stack:
+        place = stack.pop()
+        places.append(place)
+        around = {id(outer.layer) for outer in place.lineage()}
+        children = _paddle.children(place.layer)
+        for key, child in reversed(children):
+            if id(child) not in around:
+                is_wrapper = key == WRAPPED and not place.name and len(children) == 1
+                name = "" if is_wrapper else f"{place.name}.{key}" if place.name else key
+                stack.append(Place(child, name, place))
+    return places
+
+
+def weights_in(places: list[Place]) -> list[Weight]:
+    """The weights at these places; a shared one is listed once."""
+    found: dict[int, Weight] = {}
+    for place in places:
+        try:
+            layouts = layouts_of(place.layer)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+        for attribute, tensor in _paddle.own_parameters(place.layer).items():
+            if tensor is not None:
+                weight = found.setdefault(id(tensor), Weight(tensor))
+                weight.uses.append(Use(place, attribute, layouts.get(attribute)))
+    return [w for w in found.values() if len(w.tensor.shape) > 1 or w.main_use.layout]

@@ -1,0 +1,37 @@
+"""Small tensor helpers that work for every weight dtype; a CPU has few half-precision kernels."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+
+FLOAT_DTYPES = (paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Return `tensor` as float32, or as float64 where float32 could round it."""
+    wide = tensor.dtype in (paddle.float64, paddle.int32, paddle.int64)
+    dtype = paddle.float64 if wide else paddle.float32
+    return tensor if tensor.dtype == dtype else tensor.astype(dtype)
+
+
+def magnitude(weight: Tensor) -> Tensor:
+    return widened(weight).abs()
+
+
+def nonzero(tensor: Tensor) -> Tensor:
+    """Return a bool tensor that is true wherever `tensor` is not zero; NaN counts."""
+    return tensor if tensor.dtype == paddle.bool else widened(tensor).astype("bool")
+
+
+def count(flags: Tensor) -> int:
+    return int(flags.sum())
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return bool(widened(tensor).isfinite().all())
+
+
+def exceeds(flags: Tensor, allowed: Tensor) -> bool:
+    """Whether `flags` is true anywhere that `allowed` is not."""
+    return bool((flags & ~allowed).any())

@@ -1,0 +1,95 @@
+"""Writing zeros behind a mask, in place. This runs three times per weight in a training step.
+
+Pruned places become +0.0, even from NaN. On an accelerator that is a masked fill. On a CPU,
+Paddle's masked fill takes six times as long as a bitwise AND and lacks half precision, so there a
+tensor's bits are ANDed with the mask, widened to all-ones and all-zeros words of the same size.
+"""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+
+from . import _paddle
+from .tensors import nonzero
+
+_INTEGERS = {2: paddle.int16, 4: paddle.int32, 8: paddle.int64}
+
+
+def erase(tensor: Tensor, mask: Tensor) -> None:
+    """Zero `tensor` wherever `mask` is false, unseen by autograd."""
+    if not _paddle.has_values(tensor):
+        return
+    with _paddle.on_device_of(tensor):
+        if _can_use_bits(tensor):
+            _paddle.and_into(_words_of(_paddle.alias(tensor)), _widen(mask, tensor.element_size()))
+        else:
+            _paddle.alias(tensor).masked_fill_(~nonzero(mask), 0)
+
+
+class Eraser:
+    """`erase` for one mask, step after step: on a CPU it keeps what it can between calls."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self._mask = mask
+        # Each is one tuple, so that a second thread never sees half of it.
+        self._widened: tuple[bytearray, dict[int, Tensor]] = (bytearray(), {})
+        self._weight_words: tuple[object, Tensor | None] = (None, None)
+
+    def refresh(self) -> None:
+        """Drop the widened mask if the mask has changed.
+
+        `assign`, `copy_` and DataParallel's broadcast write to a tensor without leaving a trace,
+        so only the bytes can tell.
+        """
+        seen, by_size = self._widened
+        if by_size and seen != _paddle.host_memory(self._mask):
+            self.forget()
+
+    def forget(self) -> None:
+        self._widened, self._weight_words = (bytearray(), {}), (None, None)
+
+    def erase_weight(self, weight: Tensor) -> None:
+        """Zero the weight, unseen by autograd."""
+        if not _can_use_bits(weight):
+            erase(weight, self._mask)
+            return
+        # The view keeps its memory alive, so no other weight can come to have this address.
+        where = (weight.data_ptr(), weight.dtype, weight.shape)
+        seen, words = self._weight_words
+        if seen != where:
+            words = _words_of(_paddle.alias(weight))
+            self._weight_words = (where, words)
+        _paddle.and_into(words, self._mask_words(weight))
+
+    def erase_other(self, tensor: Tensor) -> None:
+        """Zero a gradient or a master weight, which no backward pass has saved."""
+        if _can_use_bits(tensor):
+            _paddle.and_into(_words_of(tensor.detach()), self._mask_words(tensor))
+        else:
+            erase(tensor, self._mask)
+
+    def _mask_words(self, like: Tensor) -> Tensor:
+        size, (seen, by_size) = like.element_size(), self._widened
+        if size not in by_size:
+            with _paddle.on_device_of(like):
+                by_size = {**by_size, size: _widen(self._mask, size)}
+            self._widened = (seen or bytearray(_paddle.host_memory(self._mask)), by_size)
+        return by_size[size]
+
+
+def _words_of(tensor: Tensor) -> Tensor:
+    return _paddle.as_words(tensor, _INTEGERS[tensor.element_size()])
+
+
+def _can_use_bits(tensor: Tensor) -> bool:
+    return (
+        _paddle.has_values(tensor)
+        and tensor.place.is_cpu_place()
+        and tensor.is_contiguous()
+        and _paddle.has_views()
+    )
+
+
+def _widen(mask: Tensor, size: int) -> Tensor:
+    return -nonzero(mask).astype(_INTEGERS[size])
