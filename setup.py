@@ -18,7 +18,14 @@ setup(
         "cpu": ["paddlepaddle>=2.6.2", "setuptools"],
         "gpu": ["paddlepaddle-gpu>=2.6.2", "setuptools"],
         "examples": ["scikit-learn"],
-        "test": ["build", "hypothesis", "pytest", "pytest-xdist", "scikit-learn", "scipy"],
+        "test": [
+            "hypothesis",
+            "pytest",
+            "pytest-xdist",
+            "scikit-learn",
+            "scipy",
+            "setuptools>=70.1",
+        ],
         "lint": ["mypy", "ruff"],
     },
 )

@@ -80,6 +80,7 @@ class Binding:
         self._adopt(choice)
         self._end_loading()
 
+    @_paddle.hidden_from_sot
     def load_mask(self, values: Tensor | np.ndarray[Any, Any]) -> None:
         """Replace the mask with a given one, of any dtype and pattern."""
         if not isinstance(values, (Tensor, np.ndarray)):
@@ -146,6 +147,7 @@ class Binding:
         if pool is not None:
             pool.members[id(self)] = self
 
+    @_paddle.hidden_from_sot
     def _mask_gradient(self, gradient: Tensor) -> Tensor:
         self._end_loading()
         if not gradient.is_leaf:
@@ -180,6 +182,7 @@ class Binding:
             for tensor in (weight, *_paddle.gradients(weight)):
                 erase(tensor, self.mask)
 
+    @_paddle.hidden_from_sot
     def _load_weight(self, value: Any) -> None:
         weight = self.weight
         type(weight).set_value(weight, value)

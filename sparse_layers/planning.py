@@ -42,8 +42,8 @@ def make_plan(
     everything = set(weights)
     if isinstance(patterns, Mapping):
         rules = [
-            (select(key, "pattern key", places, weights), None if p is None else as_pattern(p))
-            for key, p in patterns.items()
+            (select(key, "pattern key", places, weights), _pattern_for(key, value))
+            for key, value in patterns.items()
         ]
     else:
         rules = [(everything, as_pattern(patterns))]
@@ -75,6 +75,14 @@ def make_plan(
         for weight in group:
             _check_prunable(weight)
     return plan
+
+
+def _pattern_for(key: object, value: object) -> Pattern | None:
+    try:
+        return None if value is None else as_pattern(value)
+    except (TypeError, ValueError) as error:
+        where = f'"{key}"' if isinstance(key, str) else repr(key)
+        raise type(error)(f"for {where}: {error}") from None
 
 
 def _why_not(weight: Weight, pattern: Pattern, forced: bool) -> str | None:

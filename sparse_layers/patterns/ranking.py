@@ -24,9 +24,11 @@ def keep_highest(scores: Tensor, keep: int) -> Tensor:
     if length <= _PAIRWISE_LIMIT:
         return _keep_by_pairs(scores, keep)
     threshold = paddle.kthvalue(scores, length - keep + 1, axis=1, keepdim=True)[0]
-    above, tied = scores > threshold, scores == threshold
+    # Paddle's `==` calls floats equal that differ by less than 1e-8; its `>=` is exact.
+    above = scores > threshold
+    tied = (scores >= threshold) & ~above
     room = keep - above.sum(axis=1, keepdim=True)
-    return above | (tied & (tied.astype("int32").cumsum(axis=1) <= room.astype("int32")))
+    return above | (tied & (tied.astype("int64").cumsum(axis=1) <= room))
 
 
 def _keep_by_pairs(scores: Tensor, keep: int) -> Tensor:

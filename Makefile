@@ -1,0 +1,36 @@
+PYTHON ?= python3
+
+.PHONY: demo test test-paddle2 lint benchmarks clean
+
+demo: .venv/ready
+	.venv/bin/python examples/digits.py
+
+test: .venv/ready
+	.venv/bin/python -m pytest -n 2
+
+# Paddle 2.6.2 carries its own zlib, which crashes beside Python's unless the system's loads first.
+test-paddle2: .venv-paddle2/ready
+	LD_PRELOAD=libz.so.1 .venv-paddle2/bin/python -m pytest -n 2
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+benchmarks: .venv/ready
+	.venv/bin/python benchmarks/pruning.py
+	.venv/bin/python benchmarks/train_step.py
+
+clean:
+	rm -rf .venv .venv-paddle2 build dist out *.egg-info
+
+.venv/ready: setup.py
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --editable ".[cpu,test,lint]"
+	touch $@
+
+# The GPU build falls back to the CPU where there is no GPU.
+.venv-paddle2/ready: setup.py
+	$(PYTHON) -m venv .venv-paddle2
+	.venv-paddle2/bin/python -m pip install --quiet --editable ".[gpu,test]" paddlepaddle-gpu==2.6.2
+	touch $@

@@ -1,0 +1,111 @@
+"""The main job, for any image classifier: train, sparsify, fine-tune, save and serve."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import inference, nn
+
+import sparse_layers as sl
+
+warnings.filterwarnings("ignore", "When training, we now always track")
+
+
+class Data(NamedTuple):
+    images: np.ndarray  # float32, [count, 1, height, width]
+    labels: np.ndarray  # int64, [count]
+
+
+def small_cnn(side: int) -> nn.Layer:
+    return nn.Sequential(
+        ("conv1", nn.Conv2D(1, 32, 3, padding=1)),
+        ("norm1", nn.BatchNorm2D(32)),
+        ("relu1", nn.ReLU()),
+        ("pool1", nn.MaxPool2D(2)),
+        ("conv2", nn.Conv2D(32, 64, 3, padding=1)),
+        ("norm2", nn.BatchNorm2D(64)),
+        ("relu2", nn.ReLU()),
+        ("pool2", nn.MaxPool2D(2)),
+        ("flatten", nn.Flatten()),
+        ("hidden", nn.Linear(64 * (side // 4) ** 2, 128)),
+        ("relu3", nn.ReLU()),
+        ("head", nn.Linear(128, 10)),
+    )
+
+
+def train(model: nn.Layer, data: Data, epochs: int, seed: int, batch_size: int = 128) -> None:
+    """An ordinary training loop, but for `decorate`, which does nothing to a dense model."""
+    starts = range(0, len(data.labels), batch_size)
+    rate = paddle.optimizer.lr.CosineAnnealingDecay(1e-3, T_max=epochs * len(starts))
+    optimizer = sl.decorate(paddle.optimizer.AdamW(rate, parameters=model.parameters()))
+    shuffler = np.random.default_rng(seed)
+    model.train()
+    for _ in range(epochs):
+        order = shuffler.permutation(len(data.labels))
+        for start in starts:
+            images, labels = (paddle.to_tensor(a[order[start : start + batch_size]]) for a in data)
+            nn.functional.cross_entropy(model(images), labels).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            rate.step()
+
+
+def batches(images: np.ndarray) -> list[paddle.Tensor]:
+    return [paddle.to_tensor(images[start : start + 250]) for start in range(0, len(images), 250)]
+
+
+def eager_logits(model: nn.Layer, images: np.ndarray) -> np.ndarray:
+    model.eval()
+    with paddle.no_grad():
+        return np.concatenate([model(batch).numpy() for batch in batches(images)])
+
+
+def served_logits(prefix: Path, images: np.ndarray) -> np.ndarray:
+    """Run a saved program as a server would. This needs Paddle alone."""
+    suffix = ".pdmodel" if paddle.__version__.startswith("2.") else ".json"
+    config = inference.Config(f"{prefix}{suffix}", f"{prefix}.pdiparams")
+    config.disable_glog_info()
+    predictor = inference.create_predictor(config)
+    return np.concatenate([predictor.run([batch])[0].numpy() for batch in batches(images)])
+
+
+def run(training: Data, test: Data, epochs: int, extra_epochs: int, seed: int, out: Path) -> None:
+    def show(stage: str, logits: np.ndarray) -> None:
+        accuracy = (logits.argmax(axis=1) == test.labels).mean()
+        print(f"{stage + ' accuracy:':<36}{accuracy:.2%}", flush=True)
+
+    paddle.seed(seed)
+    model = small_cnn(side=training.images.shape[-1])
+    train(model, training, epochs, seed)
+    show("dense", eager_logits(model, test.images))
+
+    # The fair baseline trains on for as long as the sparse model, on the same batches.
+    baseline = copy.deepcopy(model)
+    train(baseline, training, extra_epochs, seed + 1)
+    show("dense, same extra epochs,", eager_logits(baseline, test.images))
+
+    sl.sparsify(model, "2:4")
+    show("pruned", eager_logits(model, test.images))
+    train(model, training, extra_epochs, seed + 1)
+    eager = eager_logits(model, test.images)
+    show("fine-tuned", eager)
+
+    report = sl.report(model)
+    print(f"\n{report}\n")
+    if not report.ok:
+        raise SystemExit("the stored weights are not 2:4")
+
+    spec = paddle.static.InputSpec([None, *test.images.shape[1:]], "float32", "images")
+    paddle.jit.save(model, str(out), input_spec=[spec])
+    served = served_logits(out, test.images)
+    show("predictor", served)
+    np.testing.assert_allclose(served, eager, atol=1e-3)
+    print(
+        f"The predictor agrees with the eager model on all {len(eager):,} test images "
+        f"(largest difference in a logit: {np.abs(served - eager).max():.1e}). Saved as {out}.*"
+    )

@@ -1,0 +1,26 @@
+import os
+
+# Workers of pytest-xdist would otherwise fight over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import numpy as np
+import paddle
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("repeatable")
+pytest.register_assert_rewrite("helpers")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    paddle.seed(0)
+    np.random.seed(0)

@@ -1,0 +1,119 @@
+import json
+
+import numpy as np
+import paddle
+import pytest
+from helpers import MLP, linear_with, snapshot, values, write_behind_masks
+from paddle import nn
+
+import sparse_layers as sl
+
+
+def small_model():
+    layers = {"fc": linear_with([[1, 2, 3, 4]] * 2), "头部": linear_with([[1, 1]] * 4)}
+    return sl.sparsify(nn.LayerDict(layers), exclude="头部")
+
+
+def test_the_table_lines_up():
+    assert str(sl.report(small_model())).splitlines() == [
+        "layer  shape  pattern  sparsity  kept magnitude  status",
+        "fc     4x2    2:4         50.0%           70.0%  valid",
+        "头部   2x4    -            0.0%               -  dense: excluded",
+        "1 of 2 weights masked, all valid; 25.0% of 16 values are zero",
+    ]
+
+
+def test_to_dict_is_plain_json():
+    found = sl.report(small_model()).to_dict()
+
+    assert json.loads(json.dumps(found)) == found
+    assert (found["ok"], found["sparsity"]) == (True, 0.25)
+    assert found["layers"][0] == {
+        "name": "fc",
+        "weight": "weight",
+        "shape": [4, 2],
+        "pattern": "2:4",
+        "sparsity": 0.5,
+        "kept_magnitude": pytest.approx(0.7),
+        "valid": True,
+        "reason": None,
+        "shared_with": [],
+    }
+
+
+def test_control_characters_in_a_name_stay_text():
+    table = str(sl.report(nn.LayerDict({"a\n\x1b[2Jb": nn.Linear(4, 4)})))
+
+    assert table.splitlines()[1].startswith(r"a\n\x1b[2Jb")
+
+
+def test_non_zeros_behind_a_mask_are_found_and_not_repaired():
+    model = sl.sparsify(MLP())
+    write_behind_masks(model.head)
+    before = snapshot(model)
+
+    found = sl.report(model)
+
+    assert not found.ok
+    assert [(entry.valid, entry.sparsity) for entry in found.layers] == [(True, 0.5), (False, 0)]
+    assert "INVALID: non-zeros stored behind the mask: 32" in str(found)
+    assert snapshot(model) == before
+
+
+@pytest.mark.parametrize(
+    ("pattern", "rows"),
+    [
+        ("2:4", [[1, 1, 1, 0], [1, 0, 0, 0]] * 2),
+        (sl.NM(2, 4, transposable=True), [[1, 1, 0, 0]] * 4),
+        (sl.Block(0.5, (2, 2)), [[1, 0, 1, 0]] * 4),
+        (0.5, [[1, 1, 1, 0]] * 4),
+    ],
+    ids=str,
+)
+def test_a_weight_that_obeys_a_corrupted_mask_is_invalid(pattern, rows):
+    layer, stored = sl.sparsify(nn.Linear(4, 4), pattern), np.array(rows).T.copy()
+    with paddle.no_grad():
+        paddle.assign(stored.astype(bool), layer.weight_mask)
+        paddle.assign(stored.astype("float32"), layer.weight)
+
+    (entry,) = sl.report(layer).layers
+
+    assert entry.valid is False
+    assert "does not fit" in entry.reason
+
+
+@pytest.mark.parametrize(
+    ("saved", "shown"), [("2:4", "2:4"), ("1:4", "1:4"), ("3:8", "3:8"), (0.75, "75% unstructured")]
+)
+def test_a_loaded_mask_is_shown_with_the_pattern_that_it_has(saved, shown):
+    layer = sl.sparsify(nn.Linear(32, 16))
+
+    layer.set_state_dict(sl.sparsify(nn.Linear(32, 16), saved).state_dict())
+
+    (entry,) = sl.report(layer).layers
+    assert (entry.pattern, entry.valid, entry.kept_magnitude) == (shown, True, None)
+
+
+def test_a_loaded_mask_that_keeps_everything_is_invalid():
+    layer = sl.sparsify(nn.Linear(8, 8))
+
+    layer.weight_mask.set_value(paddle.ones([8, 8]))
+
+    assert not sl.report(layer).ok
+
+
+def test_a_model_without_masks_is_measured_but_not_ok():
+    found = sl.report(sl.finalize(sl.sparsify(MLP())))
+
+    assert (found.ok, found.sparsity) == (False, 0.5)
+    assert {entry.reason for entry in found.layers} == {"no mask"}
+    assert (sl.report(nn.ReLU()).ok, sl.report(nn.ReLU()).sparsity) == (False, 0)
+
+
+def test_kept_magnitude_matches_numpy():
+    layer = nn.Conv2D(8, 8, 3)
+    dense = np.abs(values(layer.weight)).sum()
+
+    (entry,) = sl.report(sl.sparsify(layer, 0.8)).layers
+
+    assert entry.kept_magnitude == pytest.approx(np.abs(values(layer.weight)).sum() / dense, 1e-5)
