@@ -77,7 +77,7 @@ def served_logits(prefix: Path, images: np.ndarray) -> np.ndarray:
 def run(training: Data, test: Data, epochs: int, extra_epochs: int, seed: int, out: Path) -> None:
     def show(stage: str, logits: np.ndarray) -> None:
         accuracy = (logits.argmax(axis=1) == test.labels).mean()
-        print(f"{stage + ' accuracy:':<36}{accuracy:.2%}", flush=True)
+        print(f"{stage + ':':<27}{accuracy:.2%} accuracy", flush=True)
 
     paddle.seed(seed)
     model = small_cnn(side=training.images.shape[-1])
@@ -87,7 +87,7 @@ def run(training: Data, test: Data, epochs: int, extra_epochs: int, seed: int, o
     # The fair baseline trains on for as long as the sparse model, on the same batches.
     baseline = copy.deepcopy(model)
     train(baseline, training, extra_epochs, seed + 1)
-    show("dense, same extra epochs,", eager_logits(baseline, test.images))
+    show("dense, same extra epochs", eager_logits(baseline, test.images))
 
     sl.sparsify(model, "2:4")
     show("pruned", eager_logits(model, test.images))

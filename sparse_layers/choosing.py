@@ -11,7 +11,7 @@ from paddle import Tensor
 from . import _paddle
 from .layout import Layout
 from .patterns import Pattern, ScoreSource
-from .tensors import exceeds, magnitude, nonzero
+from .tensors import batches, count, exceeds, magnitude, nonzero
 
 
 @dataclass(frozen=True)
@@ -36,24 +36,19 @@ class Choice:
 def choose(pattern: Pattern, candidates: Sequence[Candidate]) -> list[Choice]:
     """Return masks for weights that are pruned together."""
     layouts = [candidate.layout for candidate in candidates]
+    sources = [candidate.scores for candidate in candidates]
     with _paddle.computing_on(candidates[0].values()):
-        shares = pattern.allocate(layouts, [candidate.scores for candidate in candidates])
         if pattern.ranks_jointly:
-            # Weights that fit as a whole keep their non-zeros, whatever a method thinks of them.
-            shares = _covering_shares(pattern, candidates) or shares
+            non_zeros = sum(count(nonzero(candidate.values())) for candidate in candidates)
+            if pattern.fits_jointly(non_zeros, layouts):
+                # They keep their non-zeros, whatever a method thinks of them.
+                sources = [_support_of(candidate) for candidate in candidates]
+        shares = pattern.allocate(layouts, sources)
     return [_choose_one(share, candidate) for share, candidate in zip(shares, candidates)]
 
 
-def _covering_shares(pattern: Pattern, candidates: Sequence[Candidate]) -> list[Pattern] | None:
-    if all(bool(nonzero(c.values()).all()) for c in candidates):
-        return None
-
-    def support_of(candidate: Candidate) -> ScoreSource:
-        return lambda: nonzero(candidate.values()).astype("float32")
-
-    shares = pattern.allocate([c.layout for c in candidates], [support_of(c) for c in candidates])
-    fit = all(s.fits(c.layout.to_matrices(nonzero(c.values()))) for s, c in zip(shares, candidates))
-    return shares if fit else None
+def _support_of(candidate: Candidate) -> ScoreSource:
+    return lambda: nonzero(candidate.values()).astype("float32")
 
 
 def _choose_one(pattern: Pattern, candidate: Candidate) -> Choice:
@@ -61,11 +56,14 @@ def _choose_one(pattern: Pattern, candidate: Candidate) -> Choice:
     with _paddle.computing_on(values):
         mask = layout.to_stored(pattern.mask(layout.to_matrices(candidate.scores())))
         support = nonzero(values)
+        # A weight that fits the pattern keeps its non-zeros.
         if not bool(support.all()) and exceeds(support, mask):
             support = layout.to_matrices(support)
             if pattern.fits(support):
                 mask = layout.to_stored(pattern.cover(support))
-        sizes = magnitude(values)
-        total = float(sizes.sum())
-        kept = float(sizes.multiply_(mask.astype(sizes.dtype)).sum())
+        total = kept = 0.0
+        for part, flags in zip(batches(values.flatten()), batches(mask.flatten())):
+            sizes = magnitude(part)
+            total += float(sizes.sum())
+            kept += float(sizes.multiply_(flags.astype(sizes.dtype)).sum())
     return Choice(layout, pattern, mask, kept / total if total else 1.0)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 import paddle
 from paddle import Tensor
 
@@ -25,11 +27,18 @@ def nonzero(tensor: Tensor) -> Tensor:
 
 
 def count(flags: Tensor) -> int:
-    return int(flags.sum())
+    # In batches, since Paddle sums bools by way of an int64 copy.
+    return sum(int(part.sum()) for part in batches(flags.flatten()))
 
 
 def is_finite(tensor: Tensor) -> bool:
     return bool(widened(tensor).isfinite().all())
+
+
+def batches(tensor: Tensor, values: int = 2**19) -> list[Tensor]:
+    """Cut along axis 0 into pieces of about so many values, whose temporaries stay in the cache."""
+    rows = max(1, values // prod(tensor.shape[1:]))
+    return [tensor[start : start + rows] for start in range(0, tensor.shape[0], rows)]
 
 
 def exceeds(flags: Tensor, allowed: Tensor) -> bool:

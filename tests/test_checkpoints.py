@@ -283,3 +283,17 @@ def test_an_ema_copy_stays_sparse_with_the_same_masks():
 
     assert_close(ema.body.weight, expected)
     np.testing.assert_array_equal(mask_of(ema.body), mask_of(model.body))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "float64"])
+def test_the_stored_form_of_a_mask_stays_readable(dtype):
+    layer = sl.sparsify(nn.Linear(4, 1, bias_attr=False))
+    stored = {
+        "weight": np.array([[0], [0], [0], [3]], "float32"),
+        "weight_mask": np.array([[0], [1], [0], [1]], dtype),
+    }
+
+    layer.set_state_dict(stored)
+
+    assert mask_of(layer).ravel().tolist() == [False, True, False, True]
+    assert values(layer.weight).ravel().tolist() == [0, 0, 0, 3]

@@ -269,3 +269,11 @@ def test_patterns_are_frozen_values():
     assert sl.Block(0.5, [2, 4]) == sl.Block(0.5, (2, 4))
     with pytest.raises(AttributeError):
         sl.Unstructured(0.5).sparsity = 0.9
+
+
+@pytest.mark.parametrize("pattern", ["2:4", sl.Unstructured(0.5, allocation="global")], ids=str)
+def test_a_layer_that_is_ranked_in_several_batches_matches_numpy(pattern):
+    matrix = np.random.permutation(1100 * 1000).reshape(1100, 1000)
+    expected = nm_reference(matrix, axis=1) if pattern == "2:4" else matrix >= matrix.size / 2
+
+    np.testing.assert_array_equal(mask_for(matrix, pattern), expected)

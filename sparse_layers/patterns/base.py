@@ -42,6 +42,10 @@ class Pattern(ABC):
         """Return the pattern for each of several weights that are pruned together."""
         return [self] * len(layouts)
 
+    def fits_jointly(self, non_zeros: int, layouts: Sequence[Layout]) -> bool:
+        """Whether weights that are ranked jointly may hold so many non-zeros among them."""
+        return False
+
     @property
     def follows_axes(self) -> bool:
         """Whether it matters which axis of a weight is the reduction axis."""

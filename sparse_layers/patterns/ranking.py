@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 import paddle
 from paddle import Tensor
 
-from ..tensors import count
+from ..tensors import batches, count
 from .base import ScoreSource
 
 # Up to this row length, comparing every pair is faster than a selection kernel.
@@ -22,11 +22,14 @@ def keep_highest(scores: Tensor, keep: int) -> Tensor:
     if keep in (0, length):
         return paddle.full(scores.shape, keep > 0, "bool")
     if length <= _PAIRWISE_LIMIT:
-        return _keep_by_pairs(scores, keep)
+        return paddle.concat([_keep_by_pairs(rows, keep) for rows in batches(scores)])
     threshold = paddle.kthvalue(scores, length - keep + 1, axis=1, keepdim=True)[0]
     # Paddle's `==` calls floats equal that differ by less than 1e-8; its `>=` is exact.
+    reaching = scores >= threshold
+    if count(reaching) == keep * scores.shape[0]:
+        return reaching
     above = scores > threshold
-    tied = (scores >= threshold) & ~above
+    tied = reaching & ~above
     room = keep - above.sum(axis=1, keepdim=True)
     return above | (tied & (tied.astype("int64").cumsum(axis=1) <= room))
 
@@ -57,17 +60,19 @@ def split_highest(sources: Sequence[ScoreSource], keep: int) -> list[int]:
     for shift in range(top_shift, -1, -_DIGIT_BITS):
         # Keys are signed, so the first digit runs from -2**15 and the later ones from 0.
         lowest = -(2 ** (_DIGIT_BITS - 1)) << shift if shift == top_shift else threshold
-        histogram = sum(_digit_counts(_keys(s(), wide), lowest, shift) for s in sources)
+        histogram = sum(
+            _digit_counts(keys, lowest, shift) for s in sources for keys in _keys(s, wide)
+        )
         from_top = paddle.flip(histogram, [0]).cumsum()
         higher_digits = count(from_top < room)
         room -= int(from_top[higher_digits - 1]) if higher_digits else 0
         threshold = lowest + ((2**_DIGIT_BITS - 1 - higher_digits) << shift)
 
-    above, tied = [], []
-    for source in sources:
-        keys = _keys(source(), wide)
-        above.append(count(keys > _constant(threshold, keys)))
-        tied.append(count(keys == _constant(threshold, keys)))
+    above, tied = [0] * len(sources), [0] * len(sources)
+    for index, source in enumerate(sources):
+        for keys in _keys(source, wide):
+            above[index] += count(keys > _constant(threshold, keys))
+            tied[index] += count(keys == _constant(threshold, keys))
     if not 0 <= keep - sum(above) <= sum(tied):
         raise ValueError(
             'allocation="global" scores each weight several times, and the method gave different '
@@ -76,12 +81,12 @@ def split_highest(sources: Sequence[ScoreSource], keep: int) -> list[int]:
     return [a + b for a, b in zip(above, apportion(keep - sum(above), tied))]
 
 
-def _keys(scores: Tensor, wide: bool) -> Tensor:
-    """Return integers that sort as the scores do."""
+def _keys(source: ScoreSource, wide: bool) -> Iterator[Tensor]:
+    """Yield integers that sort as the scores do, a batch at a time."""
     floats, integers = ("float64", "int64") if wide else ("float32", "int32")
-    flat = scores.flatten().astype(floats)
-    bits = flat.abs().view(integers)
-    return paddle.where(flat < 0, _constant(0, bits) - bits, bits)
+    for scores in batches(source().flatten()):
+        bits = scores.astype(floats).abs().view(integers)
+        yield paddle.where(scores < 0, _constant(0, bits) - bits, bits)
 
 
 def _digit_counts(keys: Tensor, lowest: int, shift: int) -> Tensor:

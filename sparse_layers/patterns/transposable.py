@@ -10,6 +10,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from ..tensors import batches
+
 # A 4 x 4 tile has at most 90 such masks. A 5 x 5 tile has 2,040 and a 6 x 6 tile 297,200.
 _EXHAUSTIVE_LIMIT = 4
 # Tiles are solved in batches of this many weights, which bounds the working memory.
@@ -19,14 +21,12 @@ _BALANCING_SWEEPS = 4
 
 def balanced_masks(tiles: Tensor, n: int) -> Tensor:
     """Return a bool mask for each `[m, m]` tile: the best for small `m`, else close to it."""
-    total, m, _ = tiles.shape
+    m = tiles.shape[1]
     solve = _best if m <= _EXHAUSTIVE_LIMIT else _near_best
     # The heuristic takes m * m steps however few tiles it gets, so large tiles need large batches.
-    batch = max(_BATCH_WEIGHTS // (m * m), 1024)
+    pieces = batches(tiles, max(_BATCH_WEIGHTS, 1024 * m * m))
     # float64 keeps sums of scores from rounding, and a GPU from multiplying in TF32.
-    return paddle.concat(
-        [solve(tiles[at : at + batch].astype("float64"), n) for at in range(0, total, batch)]
-    )
+    return paddle.concat([solve(piece.astype("float64"), n) for piece in pieces])
 
 
 @cache

@@ -60,9 +60,15 @@ class Unstructured(Pattern):
         if self.allocation == "uniform":
             return super().allocate(layouts, scores)
         shapes = [layout.shape for layout in layouts]
-        keep = kept_of(sum(map(prod, shapes)), self.sparsity)
+        keep = self._budget(layouts)
         quotas = split_highest(scores, keep) if self.ranks_jointly else _split_erk(shapes, keep)
         return [_Quota(quota, str(self)) for quota in quotas]
+
+    def fits_jointly(self, non_zeros: int, layouts: Sequence[Layout]) -> bool:
+        return non_zeros <= self._budget(layouts)
+
+    def _budget(self, layouts: Sequence[Layout]) -> int:
+        return kept_of(sum(prod(layout.shape) for layout in layouts), self.sparsity)
 
     def _alone(self, weight: Tensor) -> _Quota:
         return _Quota(kept_of(prod(weight.shape), self.sparsity), str(self))

@@ -1,0 +1,60 @@
+"""The documentation's code and the examples run as written."""
+
+import gzip
+import re
+
+import numpy as np
+import pytest
+from helpers import ROOT, run_python
+
+PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
+
+
+def blocks(page, language):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def run_page(page, folder):
+    # From a file, since `jit.save` reads the source of the layers that it traces.
+    (folder / "page.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
+    return run_python("page.py", cwd=folder)
+
+
+def test_the_readme_prints_the_report_that_it_shows(tmp_path):
+    def without_random_figures(text):
+        return re.sub(r"\d\d\.\d%(?=  valid)", "", text)
+
+    printed = run_page("README.md", tmp_path)
+
+    assert without_random_figures(blocks("README.md", "text")[0]) in without_random_figures(printed)
+    assert (tmp_path / "out" / "net.pdiparams").exists()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")])
+def test_a_pages_code_runs_with_its_assertions(page, tmp_path):
+    assert any("assert" in block for block in blocks(page, "python"))
+    run_page(page, tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_make_targets_exist(page):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+
+    for link in re.findall(r"\]\(([\w/.]+)[#)]", text):
+        assert ((ROOT / page).parent / link).exists()
+    assert set(re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE)) <= set(targets)
+
+
+def test_the_fashion_example_reads_idx_files_and_serves(tmp_path):
+    for stem, suffix, pack in (("train", ".gz", gzip.compress), ("t10k", "", bytes)):
+        labels = np.arange(40, dtype="uint8") % 10
+        images = np.random.randint(0, 256, (40, 28, 28), dtype="uint8")
+        for name, array in (("images-idx3", images), ("labels-idx1", labels)):
+            header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            (tmp_path / f"{stem}-{name}-ubyte{suffix}").write_bytes(pack(header + array.tobytes()))
+
+    printed = run_python(ROOT / "examples" / "fashion_mnist.py", "--data", ".", cwd=tmp_path)
+
+    assert "agrees with the eager model on all 40 test images" in printed
