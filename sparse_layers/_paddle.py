@@ -6,7 +6,7 @@ import ctypes
 import functools
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from math import prod
 from typing import Any, TypeVar, cast
 
@@ -18,6 +18,7 @@ from paddle.jit.dy2static.program_translator import ProgramCache
 from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 _FLAGS = core.globals()
 
@@ -33,6 +34,13 @@ def alias(tensor: Tensor) -> Tensor:
     other = Tensor()
     other.get_tensor()._share_data_with(tensor.get_tensor())
     return other
+
+
+def copy_beside(values: Any, tensor: Tensor) -> Tensor:
+    """Copy an array or a tensor to the device of `tensor`."""
+    if isinstance(values, Tensor):
+        return values.detach()._copy_to(tensor.place, True)
+    return paddle.to_tensor(values, place=tensor.place)
 
 
 def as_words(tensor: Tensor, dtype: Any) -> Tensor:
@@ -94,18 +102,14 @@ def gradients(weight: Tensor) -> list[Tensor]:
 
 @contextmanager
 def computing_on(tensor: Tensor) -> Iterator[None]:
-    """Run ops on the device of `tensor`, without autograd and without AMP's casts."""
-    with (
-        framework._dygraph_place_guard(tensor.place),
-        paddle.no_grad(),
-        paddle.amp.auto_cast(enable=False),
-    ):
+    """Run ops on the device of `tensor`, without autograd and without AMP's casts.
+
+    Not for forward passes: the current device is process-wide, and threads would mix it up.
+    """
+    elsewhere = not tensor.place._equals(framework._current_expected_place())
+    device = framework._dygraph_place_guard(tensor.place) if elsewhere else nullcontext()
+    with device, paddle.no_grad(), paddle.amp.auto_cast(enable=False):
         yield
-
-
-def on_device_of(tensor: Tensor) -> Any:
-    """The part of `computing_on` that is cheap enough for every training step."""
-    return framework._dygraph_place_guard(tensor.place)
 
 
 # Layers
@@ -118,13 +122,13 @@ def own_parameters(layer: nn.Layer) -> dict[str, Any]:
     return layer._parameters
 
 
-def set_own_parameters(layer: nn.Layer, parameters: dict[str, Any]) -> None:
-    vars(layer)["_parameters"] = parameters
-
-
 def own_buffers(layer: nn.Layer) -> dict[str, Any]:
     """The layer's buffers. One stored here is persistent, and may be of any tensor class."""
     return layer._buffers
+
+
+def set_tables(layer: nn.Layer, parameters: dict[str, Any], buffers: dict[str, Any]) -> None:
+    vars(layer).update(_parameters=parameters, _buffers=buffers)
 
 
 def children(layer: nn.Layer) -> list[tuple[str, nn.Layer]]:
@@ -142,6 +146,10 @@ def remove_pre_hook(layer: nn.Layer) -> None:
 
 def conv_groups(conv: nn.Layer) -> int:
     return conv._groups
+
+
+def has_row_gradients(layer: nn.Layer) -> bool:
+    return isinstance(layer, nn.Embedding) and bool(layer._sparse)
 
 
 def torch_style_linears() -> list[type]:
@@ -177,12 +185,17 @@ def hidden_from_sot(function: F) -> F:
     return cast(F, wrapper)
 
 
+def live_instances(cls: type[T]) -> list[T]:
+    """Ask the collector for the instances of `cls`, so that no registry of them is needed."""
+    return [referrer for referrer in gc.get_referrers(cls) if type(referrer) is cls]
+
+
 def forget_traces(weights: Iterable[Tensor]) -> None:
     """Drop cached `to_static` programs that use `weights`, so that the next call traces again."""
     ids = {id(weight) for weight in weights}
-    # A model has no link to a traced parent or function that calls it; the collector has.
-    for cache in gc.get_referrers(ProgramCache):
-        if type(cache) is ProgramCache and any(
+    # A model has no link to a traced parent or function that calls it.
+    for cache in live_instances(ProgramCache):
+        if any(
             id(tensor) in ids
             for program in cache.concrete_programs()
             for tensor in _program_tensors(program)

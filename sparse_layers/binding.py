@@ -90,9 +90,8 @@ class Binding:
                 f"a mask of shape {list(values.shape)} does not fit a weight of shape "
                 f"{list(self.layout.shape)}"
             )
-        with _paddle.computing_on(self.weight):
-            flags = nonzero(values) if isinstance(values, Tensor) else paddle.to_tensor(values != 0)
-        self._replace_mask(flags)
+        flags = nonzero(values) if isinstance(values, Tensor) else values != 0
+        self._replace_mask(_paddle.copy_beside(flags, self.weight))
         self.kept_magnitude = None
         self._end_loading()
 
@@ -109,7 +108,7 @@ class Binding:
         if self._unpruned is None:
             return weight
         with _paddle.computing_on(weight):
-            loaded = widened(paddle.to_tensor(self._unpruned, place=weight.place))
+            loaded = widened(_paddle.copy_beside(self._unpruned, weight))
             return paddle.where(nonzero(self.mask), widened(weight), loaded).astype(weight.dtype)
 
     def release(self) -> None:
@@ -150,9 +149,6 @@ class Binding:
     @_paddle.hidden_from_sot
     def _mask_gradient(self, gradient: Tensor) -> Tensor:
         self._end_loading()
-        if not gradient.is_leaf:
-            # With `create_graph=True` the masking must itself be differentiable.
-            return gradient * self.mask.astype(gradient.dtype)
         if _paddle.has_values(gradient):
             self._refresh_once()
             gradient = gradient.contiguous()
@@ -189,7 +185,7 @@ class Binding:
         self._unpruned, self._just_written = None, True
         with _paddle.computing_on(weight):
             if exceeds(nonzero(weight), nonzero(self.mask)):
-                (choice,) = choose(self.pattern, [self._by_magnitude()])
+                (choice,) = choose(self.present_pattern() or self.pattern, [self._by_magnitude()])
                 unpruned = weight.detach().clone().cpu()
                 self._adopt(choice)
                 self._unpruned = unpruned

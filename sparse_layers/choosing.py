@@ -62,7 +62,7 @@ def _choose_one(pattern: Pattern, candidate: Candidate) -> Choice:
             if pattern.fits(support):
                 mask = layout.to_stored(pattern.cover(support))
         total = kept = 0.0
-        for part, flags in zip(batches(values.flatten()), batches(mask.flatten())):
+        for part, flags in zip(batches(values.reshape([-1])), batches(mask.reshape([-1]))):
             sizes = magnitude(part)
             total += float(sizes.sum())
             kept += float(sizes.multiply_(flags.astype(sizes.dtype)).sum())

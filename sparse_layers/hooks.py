@@ -15,8 +15,32 @@ def mask_name(weight_name: str) -> str:
     return f"{weight_name}_mask"
 
 
-class _MaskedParameters(OrderedDict[str, Any]):
-    """A sparse layer's table of parameters, through which `layer.weight` is looked up.
+class _Guarded(OrderedDict[str, Any]):
+    """A sparse layer's table of parameters or of buffers, where masked entries stay in place."""
+
+    def __init__(self, *args: Any) -> None:
+        self.fixed: set[str] = set()
+        super().__init__(*args)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if self.get(name, value) is not value:
+            self._check_free(name)
+        super().__setitem__(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        self._check_free(name)
+        super().__delitem__(name)
+
+    def _check_free(self, name: str) -> None:
+        if name in self.fixed:
+            raise RuntimeError(
+                f'replacing or removing "{name}" would lose its mask; write new values with '
+                f"{name}.set_value(...), or call finalize(layer) first and sparsify it afterwards"
+            )
+
+
+class _MaskedParameters(_Guarded):
+    """The table through which `layer.weight` is looked up.
 
     While Paddle traces, a masked weight reads as `weight * mask`. Swapping the attribute in a hook
     would miss `layer.forward(x)`, a parent that reads `child.weight` and the outermost layer under
@@ -32,6 +56,7 @@ class _MaskedParameters(OrderedDict[str, Any]):
             self.hold(name, binding)
 
     def hold(self, name: str, binding: Binding) -> None:
+        self.fixed.add(name)
         self.bindings[name] = binding
         binding.holders[id(self)] = self
 
@@ -39,23 +64,6 @@ class _MaskedParameters(OrderedDict[str, Any]):
         if _paddle.is_tracing() and name in self.bindings:
             return self.bindings[name].masked_in_graph()
         return super().__getitem__(name)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if name in self.bindings and value is not self.bindings[name].weight:
-            raise _replaced(name)
-        super().__setitem__(name, value)
-
-    def __delitem__(self, name: str) -> None:
-        if name in self.bindings:
-            raise _replaced(name)
-        super().__delitem__(name)
-
-
-def _replaced(name: str) -> RuntimeError:
-    return RuntimeError(
-        f'replacing or removing "{name}" would lose its mask; write new values with '
-        f"{name}.set_value(...), or call finalize(layer) first and sparsify it again afterwards"
-    )
 
 
 def bindings_of(layer: nn.Layer) -> dict[str, Binding]:
@@ -70,24 +78,19 @@ def _mask_before_forward(layer: nn.Layer, inputs: object) -> None:
     # nothing to undo after an exception, and two threads write the same bytes.
     if _paddle.is_tracing():
         return
-    buffers = _paddle.own_buffers(layer)
-    for name, binding in bindings_of(layer).items():
-        assigned = buffers.get(mask_name(name))
-        if assigned is not binding.mask:
-            buffers[mask_name(name)] = binding.mask
-            if assigned is not None:
-                binding.load_mask(assigned)
+    for binding in bindings_of(layer).values():
         binding.before_forward()
 
 
 def attach(layer: nn.Layer, name: str, binding: Binding) -> None:
     """Give `layer` the mask buffer and the hook for one of its weights. Twice is harmless."""
-    parameters = _paddle.own_parameters(layer)
-    if not isinstance(parameters, _MaskedParameters):
-        parameters = _MaskedParameters(parameters)
-        _paddle.set_own_parameters(layer, parameters)
+    parameters, buffers = _paddle.own_parameters(layer), _paddle.own_buffers(layer)
+    if not (isinstance(parameters, _MaskedParameters) and isinstance(buffers, _Guarded)):
+        parameters, buffers = _MaskedParameters(parameters), _Guarded(buffers)
+        _paddle.set_tables(layer, parameters, buffers)
     parameters.hold(name, binding)
-    _paddle.own_buffers(layer)[mask_name(name)] = binding.mask
+    buffers[mask_name(name)] = binding.mask
+    buffers.fixed.add(mask_name(name))
     _paddle.set_pre_hook(layer, _mask_before_forward)
 
 
@@ -96,8 +99,9 @@ def detach(layer: nn.Layer) -> None:
     parameters = _paddle.own_parameters(layer)
     if not isinstance(parameters, _MaskedParameters):
         return
+    buffers = OrderedDict(_paddle.own_buffers(layer))
     for name, binding in parameters.bindings.items():
-        _paddle.own_buffers(layer).pop(mask_name(name), None)
+        del buffers[mask_name(name)]
         binding.holders.pop(id(parameters), None)
-    _paddle.set_own_parameters(layer, OrderedDict(parameters.items()))
+    _paddle.set_tables(layer, OrderedDict(parameters), buffers)
     _paddle.remove_pre_hook(layer)

@@ -18,7 +18,7 @@ _Rule = Callable[[nn.Layer, Sequence[int]], Layout]
 
 _CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
 _TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
-_RECURRENT = (nn.RNNCellBase, nn.SimpleRNN, nn.LSTM, nn.GRU)
+_FUSED_RECURRENT = (nn.SimpleRNN, nn.LSTM, nn.GRU)
 _FEWEST_CHANNELS = 4
 
 
@@ -101,14 +101,23 @@ def missing_weights(layer: nn.Layer) -> list[str]:
     ]
 
 
+def why_unmaskable(layer: nn.Layer) -> str | None:
+    """Say why no mask can hold on a weight that this layer uses, even a registered one."""
+    if isinstance(layer, _FUSED_RECURRENT):
+        return "a fused recurrent kernel reads it unmasked; use nn.RNN with a registered cell"
+    if _paddle.has_row_gradients(layer):
+        return "an embedding with sparse=True has gradients that cannot be masked"
+    return None
+
+
 def why_unsupported(layer: nn.Layer, name: str) -> str:
     """Say why a weight matrix that has no layout is not pruned."""
     if _source_of(layer, name):
         return "reparametrised by weight_norm or spectral_norm; remove that first"
     if isinstance(layer, nn.Embedding):
         return "embedding table: looked up, not multiplied"
-    if isinstance(layer, _RECURRENT):
-        return "recurrent weight; register_layer can add its type"
+    if isinstance(layer, nn.RNNCellBase):
+        return "recurrent cell; register_layer can add its type"
     if isinstance(layer, paddle.jit.TranslatedLayer):
         return "part of a loaded program; sparsify the model before saving it"
     return f"unknown weight of {type(layer).__name__}; register_layer can add it"

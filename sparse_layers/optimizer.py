@@ -48,6 +48,14 @@ def decorate(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
+def mask_master_weights(weights: Iterable[Tensor]) -> None:
+    """Bring the decorated optimizers that update any of `weights` in line with new masks."""
+    ids = {id(weight) for weight in weights}
+    for updates in _paddle.live_instances(_Updates):
+        if any(id(p) in ids for p in _paddle.optimizer_parameters(updates.optimizer)):
+            updates.mask_master_weights()
+
+
 def check_optimizer(optimizer: object) -> None:
     if not _paddle.is_optimizer(optimizer):
         got = "a class" if isinstance(optimizer, type) else type(optimizer).__name__

@@ -15,7 +15,7 @@ from . import _paddle, hooks
 from .binding import Binding, Pool
 from .choosing import Candidate, Choice, choose
 from .methods import BadScores, Method, MethodLike, as_method
-from .optimizer import check_optimizer, decorate
+from .optimizer import check_optimizer, decorate, mask_master_weights
 from .patterns import Pattern
 from .planning import Patterns, Plan, make_plan
 from .selection import Selectors
@@ -67,16 +67,18 @@ def sparsify(
         check_optimizer(optimizer)
     plan = make_plan(places_in(model), pattern, include, exclude, force)
     choices = _choose_masks(plan, as_method(method))
+    tensors = [weight.tensor for weight in choices]
     with _uninterrupted():
-        _paddle.forget_traces(weight.tensor for weight in choices)
+        _paddle.forget_traces(tensors)
         _bind(plan, choices)
+        mask_master_weights(tensors)
         if optimizer is not None:
             decorate(optimizer)
     return model
 
 
 def sparsify_new(layer: nn.Layer, pattern: Pattern) -> None:
-    """`sparsify` for a layer under construction, which has no traces to look for."""
+    """`sparsify` for a layer under construction, which has no traces or optimizers to look for."""
     plan = make_plan(places_in(layer), pattern, None, (), ())
     _bind(plan, _choose_masks(plan, as_method(None)))
 

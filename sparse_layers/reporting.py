@@ -10,6 +10,7 @@ from paddle import nn
 
 from . import _paddle
 from .binding import Binding
+from .hooks import bindings_of
 from .patterns import Pattern
 from .survey import Weight, places_in, weights_in
 from .table import format_table
@@ -124,7 +125,7 @@ def _examine(weight: Weight) -> LayerReport:
             sparsity = (size - count(nonzero(tensor))) / size
             if binding:
                 pattern = binding.present_pattern()
-                fault = _fault(binding, pattern)
+                fault = _fault(binding, pattern) or _unhooked(weight)
                 valid, pattern = fault is None, pattern or binding.pattern
                 reason = fault or (_KEPT_WHOLE if bool(nonzero(binding.mask).all()) else None)
     others = [f"{u.place.name}.{u.attribute}".lstrip(".") for u in weight.uses if u is not use]
@@ -152,6 +153,13 @@ def _fault(binding: Binding, pattern: Pattern | None) -> str | None:
     # The non-zeros lie within the mask, so they fit the pattern if it does.
     if not pattern.fits(binding.layout.to_matrices(mask)):
         return f"the mask does not fit {pattern}"
+    return None
+
+
+def _unhooked(weight: Weight) -> str | None:
+    for use in weight.uses:
+        if use.attribute not in bindings_of(use.place.layer):
+            return f"{use.place} has the weight but not its mask; sparsify it again"
     return None
 
 

@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 
 from . import _paddle
 from .binding import Binding, binding_of
-from .layer_types import layouts_of, why_unsupported
+from .layer_types import layouts_of, why_unmaskable, why_unsupported
 from .layout import Layout
 from .tensors import FLOAT_DTYPES
 
@@ -61,6 +61,9 @@ class Weight:
 
     def obstacle(self) -> str | None:
         """Say why no pattern can apply to this weight, if none can."""
+        for use in self.uses:
+            if reason := why_unmaskable(use.place.layer):
+                return reason
         use = self.main_use
         if use.layout is None:
             return why_unsupported(use.place.layer, use.attribute)
@@ -129,5 +132,7 @@ def weights_in(places: list[Place]) -> list[Weight]:
         for attribute, tensor in _paddle.own_parameters(place.layer).items():
             if tensor is not None:
                 weight = found.setdefault(id(tensor), Weight(tensor))
-                weight.uses.append(Use(place, attribute, layouts.get(attribute)))
+                # A wrapper that has taken over a masked weight, as QAT's do, uses it as before.
+                inherited = weight.binding.layout if weight.binding else None
+                weight.uses.append(Use(place, attribute, layouts.get(attribute, inherited)))
     return [w for w in found.values() if len(w.tensor.shape) > 1 or w.main_use.layout]

@@ -28,7 +28,7 @@ def nonzero(tensor: Tensor) -> Tensor:
 
 def count(flags: Tensor) -> int:
     # In batches, since Paddle sums bools by way of an int64 copy.
-    return sum(int(part.sum()) for part in batches(flags.flatten()))
+    return sum(int(part.sum()) for part in batches(flags.reshape([-1])))
 
 
 def is_finite(tensor: Tensor) -> bool:

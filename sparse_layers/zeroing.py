@@ -1,7 +1,7 @@
 """Writing zeros behind a mask, in place. This runs three times per weight in a training step.
 
-Pruned places become +0.0, even from NaN. On an accelerator that is a masked fill. On a CPU,
-Paddle's masked fill takes six times as long as a bitwise AND and lacks half precision, so there a
+Pruned places become +0.0, even from NaN. On an accelerator that is a `where`. On a CPU,
+Paddle's `where` takes six times as long as a bitwise AND and lacks half precision, so there a
 tensor's bits are ANDed with the mask, widened to all-ones and all-zeros words of the same size.
 """
 
@@ -18,13 +18,12 @@ _INTEGERS = {2: paddle.int16, 4: paddle.int32, 8: paddle.int64}
 
 def erase(tensor: Tensor, mask: Tensor) -> None:
     """Zero `tensor` wherever `mask` is false, unseen by autograd."""
-    if not _paddle.has_values(tensor):
-        return
-    with _paddle.on_device_of(tensor):
-        if _can_use_bits(tensor):
-            _paddle.and_into(_words_of(_paddle.alias(tensor)), _widen(mask, tensor.element_size()))
-        else:
-            _paddle.alias(tensor).masked_fill_(~nonzero(mask), 0)
+    if _can_use_bits(tensor):
+        _paddle.and_into(_words_of(_paddle.alias(tensor)), _widen(mask, tensor.element_size()))
+    elif _paddle.has_values(tensor):
+        # Whole zeros, since Paddle 2.6 broadcasts a scalar through many full-size temporaries.
+        target = _paddle.alias(tensor)
+        paddle.where_(nonzero(mask), target, paddle.zeros_like(target))
 
 
 class Eraser:
@@ -72,8 +71,7 @@ class Eraser:
     def _mask_words(self, like: Tensor) -> Tensor:
         size, (seen, by_size) = like.element_size(), self._widened
         if size not in by_size:
-            with _paddle.on_device_of(like):
-                by_size = {**by_size, size: _widen(self._mask, size)}
+            by_size = {**by_size, size: _widen(self._mask, size)}
             self._widened = (seen or bytearray(_paddle.host_memory(self._mask)), by_size)
         return by_size[size]
 

@@ -14,7 +14,6 @@ from helpers import (
     mask_of,
     mlp_reference,
     momentum,
-    needs_paddle_3,
     nm_reference,
     run_python,
     snapshot,
@@ -39,6 +38,11 @@ PATTERNS = [
     sl.NM(2, 4, transposable=True),
     sl.Block(0.5, (2, 4)),
 ]
+
+
+needs_pickling = pytest.mark.skipif(
+    "__reduce_ex__" not in vars(paddle.Tensor), reason="this Paddle cannot pickle any Parameter"
+)
 
 
 def state_of(model):
@@ -135,6 +139,18 @@ def test_set_value_keeps_a_mask_that_it_fits_and_replaces_one_that_it_does_not()
     np.testing.assert_array_equal(values(layer.weight), dense * nm_reference(dense))
 
 
+@pytest.mark.parametrize(
+    ("saved", "present"), [(GLOBAL, GLOBAL), (0.9, "2:4"), ("1:4", 0.3)], ids=str
+)
+def test_set_value_after_a_resume_keeps_the_checkpoints_pattern(saved, present):
+    source, target = sl.sparsify(lopsided(), saved), sl.sparsify(MLP(), present)
+    target.set_state_dict(source.state_dict())
+
+    target.head.weight.set_value(target.head.weight + 1e-7)
+
+    np.testing.assert_array_equal(mask_of(target.head), mask_of(source.head))
+
+
 def test_a_mask_set_after_training_cannot_bring_back_loaded_values():
     layer = sl.sparsify(nn.Linear(8, 4))
     layer.weight.set_value(paddle.ones([8, 4]))
@@ -224,7 +240,7 @@ paddle.save(model.state_dict(), "resumed")
 @pytest.mark.parametrize("after_backward", [False, True])
 @pytest.mark.parametrize(
     "duplicate",
-    [copy.deepcopy, pytest.param(lambda m: pickle.loads(pickle.dumps(m)), marks=needs_paddle_3)],
+    [copy.deepcopy, pytest.param(lambda m: pickle.loads(pickle.dumps(m)), marks=needs_pickling)],
     ids=["deepcopy", "pickle"],
 )
 def test_a_copy_is_an_independent_sparse_model(duplicate, after_backward):

@@ -1,5 +1,6 @@
 """Eager forward and backward passes."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -24,6 +25,8 @@ from helpers import (
 )
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
+from paddle.quantization import QAT, QuantConfig
+from paddle.quantization.quanters import FakeQuanterWithAbsMaxObserver
 
 import sparse_layers as sl
 
@@ -152,9 +155,11 @@ def test_masking_a_gradient_leaves_that_of_an_added_adapter_whole():
 def test_a_gradient_from_before_sparsify_is_masked():
     model = MLP()
     loss_of(model).backward()
+    model.body.weight.main_grad = paddle.ones([8, 16])
 
     momentum(sl.sparsify(model)).step()
 
+    np.testing.assert_array_equal(values(model.body.weight.main_grad), mask_of(model.body))
     assert_stored_zeros(model)
 
 
@@ -222,6 +227,7 @@ def test_two_threads_can_run_inference():
     model = sl.sparsify(MLP())
     model.eval()
     write_behind_masks(model)
+    device = paddle.base.framework._current_expected_place()
     inputs = [batch(seed=seed) for seed in range(200)]
     expected = [mlp_reference(model, x) for x in inputs]
 
@@ -229,6 +235,7 @@ def test_two_threads_can_run_inference():
         outputs = list(threads.map(lambda x: values(model(x)), inputs))
 
     assert_close(np.array(outputs), expected)
+    assert paddle.base.framework._current_expected_place() is device
 
 
 @pytest.mark.parametrize("write", ["assign a tensor", "assign an array", "copy_", "raw set"])
@@ -245,15 +252,22 @@ def test_a_mask_overwritten_in_place_as_by_a_broadcast_takes_effect(write):
     np.testing.assert_array_equal(values(layer.weight), other)
 
 
-def test_a_mask_assigned_as_an_attribute_takes_effect():
-    layer = sl.sparsify(nn.Linear(8, 4), "3:4")
-    tighter = mask_of(layer) & (np.arange(4) > 1)
+@pytest.mark.parametrize("route", ["traced", "forward method"])
+def test_a_mask_overwritten_in_place_takes_effect_in_a_step_without_hooks(route):
+    model = sl.sparsify(MLP())
+    optimizer = sl.decorate(momentum(model))
+    train(model, optimizer, steps=1)
+    if route == "traced":
+        model(batch())
+        step = paddle.jit.to_static(nn.Sequential(model), full_graph=True)
+    else:
+        step = model.body.forward
+    other = ~mask_of(model.body)
 
-    layer.weight_mask = paddle.to_tensor(tighter)
-    train(layer, momentum(layer))
+    paddle.assign(other, model.body.weight_mask)
+    train(step, optimizer, steps=1)
 
-    np.testing.assert_array_equal(values(layer.weight) != 0, tighter)
-    np.testing.assert_array_equal(mask_of(layer), tighter)
+    np.testing.assert_array_equal(values(model.body.weight) != 0, other)
 
 
 @pytest.mark.parametrize(
@@ -262,11 +276,14 @@ def test_a_mask_assigned_as_an_attribute_takes_effect():
         lambda layer: setattr(layer, "weight", layer.create_parameter([8, 4])),
         lambda layer: delattr(layer, "weight"),
         nn.utils.weight_norm,
+        lambda layer: setattr(layer, "weight_mask", paddle.ones([8, 4], "bool")),
+        lambda layer: setattr(layer, "weight_mask", sl.SparseLinear(8, 4).weight_mask),
+        lambda layer: delattr(layer, "weight_mask"),
     ],
-    ids=["assignment", "deletion", "weight_norm"],
+    ids=["assignment", "deletion", "weight_norm", "new mask", "other's mask", "no mask"],
 )
-def test_a_masked_weight_cannot_be_swapped_for_a_dense_one_by_accident(replace):
-    layer = sl.sparsify(nn.Linear(8, 4))
+def test_a_masked_weight_and_its_mask_cannot_be_swapped_by_accident(replace):
+    layer = copy.deepcopy(sl.sparsify(nn.Linear(8, 4)))
     before = snapshot(layer)
 
     with pytest.raises(RuntimeError, match="would lose its mask"):
@@ -274,16 +291,36 @@ def test_a_masked_weight_cannot_be_swapped_for_a_dense_one_by_accident(replace):
     assert snapshot(layer) == before
 
 
-def test_a_weight_moved_to_another_layer_keeps_its_zeros():
+def tied_late():
     model = MLP()
     model.body.weight = sl.sparsify(nn.Linear(8, 16)).weight
+    return model
 
+
+def quantized():
+    quanter = FakeQuanterWithAbsMaxObserver()
+    return QAT(QuantConfig(activation=quanter, weight=quanter)).quantize(sl.sparsify(MLP()))
+
+
+@pytest.mark.parametrize("make", [tied_late, quantized])
+def test_a_weight_moved_to_another_layer_keeps_its_zeros_and_can_be_masked_there(make):
+    model = make()
     train(model, momentum(model))
+    moved = values(model.body.weight)
+    assert (moved == 0).mean() == 0.5
+    assert not sl.report(model).ok
+    assert "has the weight but not its mask" in sl.report(model).layers[0].reason
 
-    assert (values(model.body.weight) == 0).mean() == 0.5
+    twin = copy.deepcopy(sl.sparsify(model))
+
+    np.testing.assert_array_equal(values(twin.body.weight), moved)
+    write_behind_masks(twin)
+    train(twin, momentum(twin))
+    assert_stored_zeros(twin)
+    assert sl.report(twin).ok
 
 
-def test_the_masked_fill_that_accelerators_use_trains_the_same():
+def test_the_zeroing_that_accelerators_use_trains_the_same():
     """With tensor views turned off, a CPU takes the same path as a GPU."""
     weights = []
     for views in (True, False):

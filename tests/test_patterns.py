@@ -1,4 +1,4 @@
-from itertools import product
+from itertools import count, product
 
 import numpy as np
 import paddle
@@ -277,3 +277,12 @@ def test_a_layer_that_is_ranked_in_several_batches_matches_numpy(pattern):
     expected = nm_reference(matrix, axis=1) if pattern == "2:4" else matrix >= matrix.size / 2
 
     np.testing.assert_array_equal(mask_for(matrix, pattern), expected)
+
+
+def test_global_refuses_scores_that_change_between_calls():
+    calls = count(1)
+    layer, pattern = nn.Linear(8, 8), sl.Unstructured(0.5, allocation="global")
+
+    with pytest.raises(ValueError, match="make it repeatable"):
+        sl.sparsify(layer, pattern, method=lambda w: w.abs() + next(calls))
+    assert values(layer.weight).all()

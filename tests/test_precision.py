@@ -43,6 +43,13 @@ class MasterSGD(paddle.optimizer.SGD):
         paddle.assign(master.astype(weight.dtype), weight)
 
 
+class PassThrough(paddle.incubate.LookAhead):
+    """A wrapping optimizer, less the arithmetic that a CPU cannot do in half precision."""
+
+    def step(self):
+        self.inner_optimizer.step()
+
+
 def half_layer(dtype):
     layer = Widening(8, 4, bias_attr=False)
     layer.to(dtype=dtype)
@@ -85,13 +92,21 @@ def test_every_pattern_takes_half_precision(dtype, pattern):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_master_weights_hold_zeros_after_sparsify_and_each_update(dtype):
+@pytest.mark.parametrize("order", ["together", "decorate first", "decorate last", "wrapped"])
+def test_master_weights_hold_zeros_after_sparsify_and_each_update(dtype, order):
     layer = half_layer(dtype)
     optimizer = MasterSGD(parameters=layer.parameters(), multi_precision=True)
     optimizer._create_master_weight(layer.weight)
     (master,) = optimizer.state_dict()["master_weights"].values()
 
-    sl.sparsify(layer, optimizer=optimizer)
+    if order == "wrapped":
+        optimizer = PassThrough(optimizer)
+    if order == "decorate first":
+        sl.decorate(optimizer)
+
+    sl.sparsify(layer, optimizer=optimizer if order in ("together", "wrapped") else None)
+    if order == "decorate last":
+        sl.decorate(optimizer)
 
     for _ in range(3):
         np.testing.assert_array_equal(values(master) != 0, mask_of(layer))

@@ -117,3 +117,11 @@ def test_kept_magnitude_matches_numpy():
     (entry,) = sl.report(sl.sparsify(layer, 0.8)).layers
 
     assert entry.kept_magnitude == pytest.approx(np.abs(values(layer.weight)).sum() / dense, 1e-5)
+
+
+def test_a_loaded_mask_with_a_short_group_is_still_nm():
+    layer = sl.sparsify(nn.Linear(32, 1))
+
+    layer.weight_mask.set_value(np.array([[1, 1, 0, 0] * 7 + [1, 0, 0, 0]]).T)
+
+    assert sl.report(layer).layers[0].pattern == "2:4"

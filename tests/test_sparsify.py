@@ -276,7 +276,7 @@ def test_ctrl_c_while_masks_are_being_attached_waits_for_the_last_layer():
             super().__setitem__(key, value)
 
     model = MLP()
-    vars(model.body)["_buffers"] = Interrupting()
+    vars(model.body)["_forward_pre_hooks"] = Interrupting()
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     with pytest.raises(KeyboardInterrupt):

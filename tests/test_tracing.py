@@ -52,8 +52,12 @@ class Branching(nn.Layer):
 
 
 class Subclass(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.register_buffer("gain", paddle.full([1], 0.5))
+
     def forward(self, x):
-        return paddle.matmul(x, self.weight) + self.bias
+        return paddle.matmul(x, self.weight) * self.gain + self.bias
 
 
 def saved_and_loaded(model, folder, spec=SPEC):

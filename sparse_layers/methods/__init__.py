@@ -48,7 +48,7 @@ def _checked(scores: object, weight: Tensor) -> Tensor:
         scores = scores if scores.dtype == np.float32 else scores.astype(np.float64)
     elif not isinstance(scores, Tensor):
         raise BadScores(f"method must return a tensor or an array, got {type(scores).__name__}")
-    result = widened(paddle.to_tensor(scores, place=weight.place))
+    result = widened(_paddle.copy_beside(scores, weight))
     if list(result.shape) != list(weight.shape):
         raise BadScores(
             f"method returned scores of shape {list(result.shape)}, not {list(weight.shape)}"

@@ -80,4 +80,4 @@ def kept_of(total: int, sparsity: float) -> int:
 
 
 def percent(fraction: float) -> str:
-    return f"{fraction * 100:.6g}%"
+    return f"{fraction * 100:.5g}%"

@@ -8,6 +8,7 @@ from itertools import combinations
 import paddle
 from paddle import Tensor
 
+from .. import _paddle
 from ..tensors import batches, count
 from .base import ScoreSource
 
@@ -54,6 +55,8 @@ def split_highest(sources: Sequence[ScoreSource], keep: int) -> list[int]:
     """
     if keep == 0:
         return [0] * len(sources)
+    if not _paddle.has_views():
+        raise RuntimeError('allocation="global" needs tensor views: set FLAGS_use_stride_kernel=1')
     wide = any(source().dtype == paddle.float64 for source in sources)
     threshold, room = 0, keep
     top_shift = (64 if wide else 32) - _DIGIT_BITS
