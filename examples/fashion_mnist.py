@@ -41,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="folder of the idx files; else Paddle downloads")
     parser.add_argument("--epochs", type=int, default=3, help="dense epochs before pruning")
-    parser.add_argument("--extra-epochs", type=int, default=4, help="epochs of fine-tuning")
+    parser.add_argument("--extra-epochs", type=int, default=3, help="epochs of fine-tuning")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default="out/fashion", help="prefix of the saved files")
     args = parser.parse_args()

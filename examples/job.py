@@ -41,7 +41,7 @@ def small_cnn(side: int) -> nn.Layer:
 def train(model: nn.Layer, data: Data, epochs: int, seed: int, batch_size: int = 128) -> None:
     """An ordinary training loop, but for `decorate`, which does nothing to a dense model."""
     starts = range(0, len(data.labels), batch_size)
-    rate = paddle.optimizer.lr.CosineAnnealingDecay(1e-3, T_max=epochs * len(starts))
+    rate = paddle.optimizer.lr.CosineAnnealingDecay(3e-3, T_max=epochs * len(starts))
     optimizer = sl.decorate(paddle.optimizer.AdamW(rate, parameters=model.parameters()))
     shuffler = np.random.default_rng(seed)
     model.train()

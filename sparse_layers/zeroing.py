@@ -33,7 +33,7 @@ class Eraser:
         self._mask = mask
         # Each is one tuple, so that a second thread never sees half of it.
         self._widened: tuple[bytearray, dict[int, Tensor]] = (bytearray(), {})
-        self._weight_words: tuple[object, Tensor | None] = (None, None)
+        self._for_weight: tuple[int, tuple[Tensor, Tensor] | None] = (0, None)
 
     def refresh(self) -> None:
         """Drop the widened mask if the mask has changed.
@@ -46,20 +46,19 @@ class Eraser:
             self.forget()
 
     def forget(self) -> None:
-        self._widened, self._weight_words = (bytearray(), {}), (None, None)
+        self._widened, self._for_weight = (bytearray(), {}), (0, None)
 
     def erase_weight(self, weight: Tensor) -> None:
         """Zero the weight, unseen by autograd."""
-        if not _can_use_bits(weight):
-            erase(weight, self._mask)
-            return
-        # The view keeps its memory alive, so no other weight can come to have this address.
-        where = (weight.data_ptr(), weight.dtype, weight.shape)
-        seen, words = self._weight_words
-        if seen != where:
-            words = _words_of(_paddle.alias(weight))
-            self._weight_words = (where, words)
-        _paddle.and_into(words, self._mask_words(weight))
+        # The view keeps its memory alive, so a weight that was cast or moved has another address.
+        address, operands = self._for_weight
+        if operands is None or address != weight.data_ptr():
+            if not _can_use_bits(weight):
+                erase(weight, self._mask)
+                return
+            operands = _words_of(_paddle.alias(weight)), self._mask_words(weight)
+            self._for_weight = (weight.data_ptr(), operands)
+        _paddle.and_into(*operands)
 
     def erase_other(self, tensor: Tensor) -> None:
         """Zero a gradient or a master weight, which no backward pass has saved."""
