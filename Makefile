@@ -20,6 +20,7 @@ lint: .venv/ready
 benchmarks: .venv/ready
 	.venv/bin/python benchmarks/pruning.py
 	.venv/bin/python benchmarks/train_step.py
+	.venv/bin/python benchmarks/asp_pruning.py
 
 clean:
 	rm -rf .venv .venv-paddle2 build dist out *.egg-info

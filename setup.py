@@ -16,7 +16,8 @@ setup(
     extras_require={
         # Paddle imports setuptools without declaring it, and Python 3.12's venvs have none.
         "cpu": ["paddlepaddle>=2.6.2", "setuptools"],
-        "gpu": ["paddlepaddle-gpu>=2.6.2", "setuptools"],
+        # That is 2.6.2 unless Paddle's own index is used, and its `fleet.init` fails on protobuf 7.
+        "gpu": ["paddlepaddle-gpu>=2.6.2", "setuptools", "protobuf<7"],
         "examples": ["scikit-learn"],
         "test": [
             "hypothesis",

@@ -9,6 +9,7 @@ if _find_spec("paddle") is None:
         name="paddle",
     )
 
+from . import asp
 from .layer_types import register_layer
 from .layers import SparseConv2D, SparseLinear
 from .optimizer import decorate
@@ -23,6 +24,7 @@ __all__ = [
     "SparseConv2D",
     "SparseLinear",
     "Unstructured",
+    "asp",
     "decorate",
     "finalize",
     "register_layer",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,11 @@ from paddle import Tensor
 
 from . import _paddle
 from .choosing import Candidate, Choice, choose
+from .distributed import refuse_stage_3
 from .patterns import Pattern
 from .patterns.detection import pattern_of
-from .tensors import exceeds, magnitude, nonzero, widened
+from .patterns.unstructured import Quota
+from .tensors import count, exceeds, magnitude, nonzero, widened
 from .zeroing import Eraser, erase
 
 
@@ -52,6 +55,7 @@ class Binding:
 
     def before_forward(self) -> None:
         """Zero the pruned places of the weight."""
+        refuse_stage_3(self.weight)
         self._end_loading()
         self._eraser.refresh()
         # A traced program trains without this call, so it cannot vouch for the next update.
@@ -65,7 +69,9 @@ class Binding:
         self._refreshed = False
         self._eraser.erase_weight(self.weight)
         for master in masters:
-            self._eraser.erase_other(master)
+            # Sharding may keep a flat slice under the weight's name, at an offset of its own.
+            if tuple(master.shape) == self.layout.shape:
+                self._eraser.erase_other(master)
 
     def masked_in_graph(self) -> Any:
         """Record `weight * mask` in the program that is being traced."""
@@ -77,6 +83,9 @@ class Binding:
         """Prune the weight with a newly chosen mask."""
         self.layout = choice.layout
         self._join(pool)
+        if choice.values is not None:
+            self._end_loading()
+            paddle.assign(choice.values, _paddle.alias(self.weight))
         self._adopt(choice)
         self._end_loading()
 
@@ -98,7 +107,7 @@ class Binding:
     def present_pattern(self) -> Pattern | None:
         """`pattern`, or what a loaded mask turns out to have; None if that is no pattern."""
         if self.kept_magnitude is not None:
-            return self.pattern
+            return self._pool.share_of(self) if self._pool else self.pattern
         with _paddle.computing_on(self.mask):
             return pattern_of(self.layout.to_matrices(nonzero(self.mask)), self.pattern)
 
@@ -220,6 +229,20 @@ class Pool:
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
         self.members: weakref.WeakValueDictionary[int, Binding] = weakref.WeakValueDictionary()
+
+    def share_of(self, member: Binding) -> Pattern:
+        """A member's pattern. DataParallel may have broadcast another split of the same total."""
+        own = member.pattern
+        with _paddle.computing_on(member.mask):
+            if isinstance(own, Quota) and own.keep != count(nonzero(member.mask)):
+                quotas = {
+                    m: m.pattern for m in self.members.values() if isinstance(m.pattern, Quota)
+                }
+                kept = {m: count(nonzero(m.mask)) for m in quotas}
+                if sum(kept.values()) == sum(quota.keep for quota in quotas.values()):
+                    for other, quota in quotas.items():
+                        other.pattern = replace(quota, keep=kept[other])
+        return member.pattern
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy starts empty, and the bindings that are copied with it join.

@@ -30,7 +30,8 @@ class Choice:
     layout: Layout
     pattern: Pattern  # this weight's part of the pattern that was asked for
     mask: Tensor
-    kept_magnitude: float
+    kept_magnitude: float | None  # None for a mask from elsewhere, which may have any pattern
+    values: Tensor | None = None  # new values for the weight, if it is adjusted too
 
 
 def choose(pattern: Pattern, candidates: Sequence[Candidate]) -> list[Choice]:

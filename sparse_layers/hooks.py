@@ -8,6 +8,7 @@ from typing import Any
 from paddle import nn
 
 from . import _paddle
+from ._paddle import parallel
 from .binding import Binding
 
 
@@ -66,6 +67,20 @@ class _MaskedParameters(_Guarded):
         return super().__getitem__(name)
 
 
+class _MaskBuffers(_Guarded):
+    """The table of buffers, which Paddle's wrappers list just before they broadcast them."""
+
+    def __init__(self, *args: Any) -> None:
+        self.bindings: dict[str, Binding] = {}
+        super().__init__(*args)
+
+    def items(self) -> Any:
+        # A user may mark a weight as local to its rank at any time up to then.
+        for binding in self.bindings.values():
+            parallel.copy_placement(binding.weight, binding.mask)
+        return super().items()
+
+
 def bindings_of(layer: nn.Layer) -> dict[str, Binding]:
     """The bindings attached to this layer itself, by the name of their weight."""
     parameters = _paddle.own_parameters(layer)
@@ -85,8 +100,9 @@ def _mask_before_forward(layer: nn.Layer, inputs: object) -> None:
 def attach(layer: nn.Layer, name: str, binding: Binding) -> None:
     """Give `layer` the mask buffer and the hook for one of its weights. Twice is harmless."""
     parameters, buffers = _paddle.own_parameters(layer), _paddle.own_buffers(layer)
-    if not (isinstance(parameters, _MaskedParameters) and isinstance(buffers, _Guarded)):
-        parameters, buffers = _MaskedParameters(parameters), _Guarded(buffers)
+    if not (isinstance(parameters, _MaskedParameters) and isinstance(buffers, _MaskBuffers)):
+        parameters, buffers = _MaskedParameters(parameters), _MaskBuffers(buffers)
+        buffers.bindings = parameters.bindings
         _paddle.set_tables(layer, parameters, buffers)
     parameters.hold(name, binding)
     buffers[mask_name(name)] = binding.mask

@@ -10,6 +10,7 @@ import paddle
 from paddle import nn
 
 from . import _paddle
+from ._paddle import parallel
 from .layout import Layout
 from .patterns.base import checked_int
 
@@ -19,6 +20,13 @@ _Rule = Callable[[nn.Layer, Sequence[int]], Layout]
 _CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
 _TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
 _FUSED_RECURRENT = (nn.SimpleRNN, nn.LSTM, nn.GRU)
+LINEARS = (
+    nn.Linear,
+    paddle.incubate.nn.FusedLinear,
+    *_paddle.torch_style_linears(),
+    *parallel.LINEARS,
+)
+EMBEDDINGS = (nn.Embedding, parallel.EMBEDDING)
 _FEWEST_CHANNELS = 4
 
 
@@ -41,7 +49,7 @@ def _fused_linear(layer: nn.Layer, shape: Sequence[int]) -> Layout:
 
 
 _BUILT_IN: dict[type, dict[str, _Rule]] = {
-    nn.Linear: {"weight": _along(0)},
+    **{cls: {"weight": _along(0)} for cls in (nn.Linear, *parallel.LINEARS)},
     paddle.incubate.nn.FusedLinear: {"weight": _fused_linear},
     **{cls: {"weight": _along(1)} for cls in _paddle.torch_style_linears()},
     **{cls: {"weight": _convolution} for cls in _CONVOLUTIONS + _TRANSPOSED},
@@ -87,6 +95,11 @@ def layouts_of(layer: nn.Layer) -> dict[str, Layout]:
     }
 
 
+def is_registered(layer: nn.Layer, name: str) -> bool:
+    """Whether `register_layer` has named this weight."""
+    return any(name in _registered.get(cls, ()) for cls in type(layer).__mro__)
+
+
 def missing_weights(layer: nn.Layer) -> list[str]:
     """Names registered for this layer's type that are no parameter of it, probably misspelt."""
     names = [name for cls in type(layer).__mro__ for name in _registered.get(cls, ())]
@@ -114,7 +127,7 @@ def why_unsupported(layer: nn.Layer, name: str) -> str:
     """Say why a weight matrix that has no layout is not pruned."""
     if _source_of(layer, name):
         return "reparametrised by weight_norm or spectral_norm; remove that first"
-    if isinstance(layer, nn.Embedding):
+    if isinstance(layer, EMBEDDINGS):
         return "embedding table: looked up, not multiplied"
     if isinstance(layer, nn.RNNCellBase):
         return "recurrent cell; register_layer can add its type"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import paddle
@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from . import _paddle
 from .binding import binding_of
+from .distributed import Sharding
 
 Optimizer = TypeVar("Optimizer")
 
@@ -21,7 +22,7 @@ def decorate(optimizer: Optimizer) -> Optimizer:
     """Make `optimizer` zero the pruned weights, and their master copies, after each update.
 
     Call it before or after `sparsify`; twice is harmless. If one optimizer wraps another, as
-    `LookAhead` does, decorate the outer one.
+    `LookAhead` does, decorate the outer one. With `fleet.distributed_optimizer`, either will do.
 
     Args:
         optimizer: A Paddle optimizer.
@@ -41,18 +42,29 @@ def decorate(optimizer: Optimizer) -> Optimizer:
     if _MARK not in own:
         updates = own[_MARK] = _Updates(optimizer)
         for name in _paddle.UPDATE_METHODS:
-            if (method := getattr(optimizer, name, None)) is not None:
-                wrapper = functools.partial(_update, updates, name, method)
-                own[name] = functools.update_wrapper(wrapper, method, updated=())
+            wrap_method(optimizer, name, _update, updates, name)
     own[_MARK].mask_master_weights()
     return optimizer
+
+
+def wrap_method(optimizer: Any, name: str, wrapper: Callable[..., Any], *state: Any) -> None:
+    """On this object alone, route a method, if it has it, to `wrapper(*state, method, ...)`."""
+    if (method := getattr(optimizer, name, None)) is not None:
+        # A partial, unlike a closure, follows the optimizer into a deep copy.
+        bound = functools.partial(wrapper, *state, method)
+        vars(optimizer)[name] = functools.update_wrapper(bound, method, updated=())
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    """The Parameters that a decorated optimizer updates, on this rank or another."""
+    return vars(optimizer)[_MARK].sharding.parameters()
 
 
 def mask_master_weights(weights: Iterable[Tensor]) -> None:
     """Bring the decorated optimizers that update any of `weights` in line with new masks."""
     ids = {id(weight) for weight in weights}
     for updates in _paddle.live_instances(_Updates):
-        if any(id(p) in ids for p in _paddle.optimizer_parameters(updates.optimizer)):
+        if any(id(parameter) in ids for parameter in updates.sharding.parameters()):
             updates.mask_master_weights()
 
 
@@ -67,12 +79,18 @@ class _Updates:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
+        self.sharding = Sharding(optimizer)
         # The parameters that the running update has named; None between updates.
         self.named: list[Tensor] | None = None
 
+    def check_mode(self) -> None:
+        refusal = self.sharding.refusal()
+        if refusal and any(map(binding_of, self.sharding.parameters())):
+            raise RuntimeError(refusal)
+
     def mask(self, named: Iterable[Tensor]) -> None:
         tables = _paddle.master_weights(self.optimizer)
-        weights = {id(w): w for w in (*_paddle.optimizer_parameters(self.optimizer), *named)}
+        weights = {id(w): w for w in (*self.sharding.parameters(), *named)}
         # Backwards, since the last weights to be updated are the likeliest to be in the cache.
         for weight in reversed(weights.values()):
             if binding := binding_of(weight):
@@ -92,6 +110,7 @@ def _update(updates: _Updates, name: str, method: Any, /, *args: Any, **kwargs: 
         # `step` and `minimize` call `_apply_optimize`; the outermost call masks, once.
         updates.named += named
         return method(*args, **kwargs)
+    updates.check_mode()
     updates.named = named
     try:
         return method(*args, **kwargs)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Union
 
-from paddle import nn
-
+from .distributed import refuse_stage_3
 from .hooks import bindings_of, mask_name
-from .layer_types import missing_weights, why_spared
+from .layer_types import EMBEDDINGS, missing_weights, why_spared
 from .patterns import Pattern, PatternLike, as_pattern
 from .selection import Selectors, select
 from .survey import Place, Weight, weights_in
@@ -54,7 +53,24 @@ def make_plan(
         for name in missing_weights(place.layer):
             raise ValueError(f'{place} has no parameter "{name}", which register_layer named')
 
-    plan, unclaimed = Plan(), (included - excluded)
+    skipped = dict.fromkeys(everything - included, "not in include")
+    return plan_for(weights, rules, skipped | dict.fromkeys(excluded, "excluded"), forced)
+
+
+def plan_for(
+    weights: list[Weight],
+    rules: Sequence[tuple[set[Weight], Pattern | None]],
+    skipped: Mapping[Weight, str],
+    forced: set[Weight],
+) -> Plan:
+    """Give each weight the pattern of the first rule that holds it, unless it is skipped.
+
+    Raises:
+        ValueError: If that prunes nothing, or a weight that cannot be ranked.
+    """
+    for weight in weights:
+        refuse_stage_3(weight.tensor)
+    plan, unclaimed = Plan(dense=dict(skipped)), set(weights) - set(skipped)
     for matched, pattern in rules:
         claimed = [weight for weight in weights if weight in matched and weight in unclaimed]
         unclaimed -= matched
@@ -66,11 +82,9 @@ def make_plan(
         if group := [weight for weight, reason in reasons.items() if not reason]:
             plan.groups.append((pattern, group))
     plan.dense |= dict.fromkeys(unclaimed, "no pattern key matches it")
-    plan.dense |= dict.fromkeys(everything - included, "not in include")
-    plan.dense |= dict.fromkeys(excluded, "excluded")
 
     if not plan.groups:
-        raise ValueError(_nothing_to_prune({w: plan.dense[w] for w in weights}))
+        raise ValueError(nothing_to_prune({w: plan.dense[w] for w in weights}))
     for _, group in plan.groups:
         for weight in group:
             _check_prunable(weight)
@@ -91,7 +105,7 @@ def _why_not(weight: Weight, pattern: Pattern, forced: bool) -> str | None:
     if obstacle and always and weight.main_use.layout:
         raise ValueError(f"{weight} cannot take {pattern}: {obstacle}")
     if obstacle and weight.binding:
-        warnings.warn(f"{weight} keeps its present mask: {obstacle}", stacklevel=5)
+        warnings.warn(f"{weight} keeps its present mask: {obstacle}", stacklevel=6)
     if obstacle or forced or always or weight.binding:
         return obstacle
     spared = _why_spared(weight)
@@ -107,7 +121,7 @@ def _pattern_obstacle(weight: Weight, pattern: Pattern) -> str | None:
 
 def _why_spared(weight: Weight) -> str | None:
     for use in weight.uses:
-        if isinstance(use.place.layer, nn.Embedding) and not use.layout:
+        if isinstance(use.place.layer, EMBEDDINGS) and not use.layout:
             return "tied to an embedding"
         if use.layout and (reason := why_spared(use.place.layer, use.layout)):
             return reason
@@ -123,8 +137,8 @@ def _check_prunable(weight: Weight) -> None:
             raise ValueError(f'{use.place} already has an attribute "{name}", which its mask needs')
 
 
-def _nothing_to_prune(reasons: dict[Weight, str], shown: int = 8) -> str:
+def nothing_to_prune(reasons: Mapping[Any, str], shown: int = 8) -> str:
     lines = [f"{weight}: {reason}" for weight, reason in list(reasons.items())[:shown]]
     if len(reasons) > shown:
         lines.append(f"and {len(reasons) - shown} more")
-    return "\n  ".join(["sparsify would prune nothing:", *(lines or ["the model has no weights"])])
+    return "\n  ".join(["this call would prune nothing:", *(lines or ["the model has no weights"])])

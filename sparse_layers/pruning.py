@@ -66,21 +66,26 @@ def sparsify(
     if optimizer is not None:
         check_optimizer(optimizer)
     plan = make_plan(places_in(model), pattern, include, exclude, force)
-    choices = _choose_masks(plan, as_method(method))
-    tensors = [weight.tensor for weight in choices]
-    with _uninterrupted():
-        _paddle.forget_traces(tensors)
-        _bind(plan, choices)
-        mask_master_weights(tensors)
+    choices = choose_masks(plan, as_method(method))
+    with uninterrupted():
+        put_masks_on(plan, choices)
         if optimizer is not None:
             decorate(optimizer)
     return model
 
 
+def put_masks_on(plan: Plan, choices: dict[Weight, Choice]) -> None:
+    """Carry out a plan. This cannot be undone, so call it `uninterrupted`. It empties `choices`."""
+    tensors = [weight.tensor for weight in choices]
+    _paddle.forget_traces(tensors)
+    _bind(plan, choices)
+    mask_master_weights(tensors)
+
+
 def sparsify_new(layer: nn.Layer, pattern: Pattern) -> None:
     """`sparsify` for a layer under construction, which has no traces or optimizers to look for."""
     plan = make_plan(places_in(layer), pattern, None, (), ())
-    _bind(plan, _choose_masks(plan, as_method(None)))
+    _bind(plan, choose_masks(plan, as_method(None)))
 
 
 def finalize(model: Model) -> Model:
@@ -100,7 +105,7 @@ def finalize(model: Model) -> Model:
     """
     places = places_in(model)
     bindings = [weight.binding for weight in weights_in(places) if weight.binding]
-    with _uninterrupted():
+    with uninterrupted():
         _paddle.forget_traces(binding.weight for binding in bindings)
         for place in places:
             hooks.detach(place.layer)
@@ -112,7 +117,7 @@ def finalize(model: Model) -> Model:
     return model
 
 
-def _choose_masks(plan: Plan, method: Method) -> dict[Weight, Choice]:
+def choose_masks(plan: Plan, method: Method) -> dict[Weight, Choice]:
     choices: dict[Weight, Choice] = {}
     for pattern, weights in plan.groups:
         choices.update(zip(weights, choose(pattern, [_candidate(w, method) for w in weights])))
@@ -159,7 +164,7 @@ def _bind(plan: Plan, choices: dict[Weight, Choice]) -> None:
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
     """Hold back Ctrl-C until the block ends, since zeroed weights cannot be brought back."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):

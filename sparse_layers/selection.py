@@ -26,18 +26,24 @@ def select(
     """
     selected = set()
     for selector in _as_list(selectors, argument):
-        matched = {place for place in places if _matches(selector, place)}
-        picked = {
-            weight
-            for weight in weights
-            for use in weight.uses
-            if not matched.isdisjoint(use.place.lineage())
-            or _names_weight(selector, use.place, use.attribute)
-        }
-        if not matched and not picked:
+        picked = picked_by(selector, places, weights)
+        if picked is None:
             raise ValueError(_no_match(selector, argument, places))
         selected |= picked
     return selected
+
+
+def picked_by(selector: Selector, places: list[Place], weights: list[Weight]) -> set[Weight] | None:
+    """The weights that one selector picks; None if it matches neither a weight nor a layer."""
+    matched = {place for place in places if _matches(selector, place)}
+    picked = {
+        weight
+        for weight in weights
+        for use in weight.uses
+        if not matched.isdisjoint(use.place.lineage())
+        or _names_weight(selector, use.place, use.attribute)
+    }
+    return picked if matched or picked else None
 
 
 def _as_list(selectors: object, argument: str) -> list[Selector]:

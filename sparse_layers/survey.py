@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import paddle
 from paddle import Tensor, nn
 
 from . import _paddle
+from ._paddle import parallel
 from .binding import Binding, binding_of
 from .layer_types import layouts_of, why_unmaskable, why_unsupported
 from .layout import Layout
@@ -64,6 +66,9 @@ class Weight:
         for use in self.uses:
             if reason := why_unmaskable(use.place.layer):
                 return reason
+            around = [place.layer for place in use.place.lineage()]
+            if any(map(parallel.is_copied_across_stages, around, around[1:])):
+                return "shared between pipeline stages, which could not agree on its mask"
         use = self.main_use
         if use.layout is None:
             return why_unsupported(use.place.layer, use.attribute)
@@ -105,7 +110,7 @@ def places_in(model: nn.Layer) -> list[Place]:
     if not paddle.in_dynamic_mode():
         raise RuntimeError(
             "sparse_layers works on eager models: call it before to_static or jit.save traces "
-            "the model, and not after paddle.enable_static()"
+            "the model; after paddle.enable_static(), use sparse_layers.asp"
         )
     places, stack = [], [Place(model, "", None)]
     while stack:
@@ -121,8 +126,13 @@ def places_in(model: nn.Layer) -> list[Place]:
     return places
 
 
-def weights_in(places: list[Place]) -> list[Weight]:
-    """The weights at these places; a shared one is listed once."""
+def weights_in(
+    places: list[Place], assume: Callable[[nn.Layer, Tensor], Layout | None] | None = None
+) -> list[Weight]:
+    """The weights at these places; a shared one is listed once.
+
+    `assume` may give a layout to a parameter that has none from its layer's type.
+    """
     found: dict[int, Weight] = {}
     for place in places:
         try:
@@ -134,5 +144,8 @@ def weights_in(places: list[Place]) -> list[Weight]:
                 weight = found.setdefault(id(tensor), Weight(tensor))
                 # A wrapper that has taken over a masked weight, as QAT's do, uses it as before.
                 inherited = weight.binding.layout if weight.binding else None
-                weight.uses.append(Use(place, attribute, layouts.get(attribute, inherited)))
+                layout = layouts.get(attribute, inherited)
+                if layout is None and assume:
+                    layout = assume(place.layer, tensor)
+                weight.uses.append(Use(place, attribute, layout))
     return [w for w in found.values() if len(w.tensor.shape) > 1 or w.main_use.layout]

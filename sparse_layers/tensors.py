@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from math import prod
+from typing import Any
 
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 
 FLOAT_DTYPES = (paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64)
@@ -15,6 +17,16 @@ def widened(tensor: Tensor) -> Tensor:
     wide = tensor.dtype in (paddle.float64, paddle.int32, paddle.int64)
     dtype = paddle.float64 if wide else paddle.float32
     return tensor if tensor.dtype == dtype else tensor.astype(dtype)
+
+
+def array_dtype(tensor: Tensor) -> str:
+    """The NumPy type for a weight's values; float32 stands in for bfloat16, which NumPy lacks."""
+    return {paddle.float16: "float16", paddle.float64: "float64"}.get(tensor.dtype, "float32")
+
+
+def to_array(tensor: Tensor) -> NDArray[Any]:
+    """Copy to the host. `.numpy()` of bfloat16 would give raw bits."""
+    return (widened(tensor) if tensor.dtype == paddle.bfloat16 else tensor).numpy()
 
 
 def magnitude(weight: Tensor) -> Tensor:

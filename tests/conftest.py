@@ -8,6 +8,8 @@ import paddle
 import pytest
 from hypothesis import HealthCheck, settings
 
+from sparse_layers import asp
+
 settings.register_profile(
     "repeatable",
     derandomize=True,
@@ -24,3 +26,12 @@ pytest.register_assert_rewrite("helpers")
 def _seeded():
     paddle.seed(0)
     np.random.seed(0)
+
+
+@pytest.fixture
+def fresh_asp(monkeypatch):
+    """Generated names that start from `linear_0`, and none of another test's ASP lists."""
+    monkeypatch.setattr("sparse_layers.asp.registry._added", {})
+    with paddle.utils.unique_name.guard():
+        yield
+    asp.reset_excluded_layers()

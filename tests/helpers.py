@@ -13,6 +13,7 @@ from paddle import nn
 ROOT = Path(__file__).parent.parent
 PADDLE_3 = not paddle.__version__.startswith("2.")
 needs_paddle_3 = pytest.mark.skipif(not PADDLE_3, reason="Paddle 2.6 cannot run this, dense or not")
+needs_paddle_2 = pytest.mark.skipif(PADDLE_3, reason="Paddle 3 cannot run this, dense or not")
 
 
 class MLP(nn.Layer):
@@ -67,6 +68,11 @@ def nm_reference(weight, n=2, m=4, axis=0):
         order = np.argsort(-moved[..., start : start + m], axis=-1, kind="stable")
         np.put_along_axis(mask, start + order[..., :n], True, axis=-1)
     return np.moveaxis(mask, -1, axis)
+
+
+def tiles_of(matrix, m=4):
+    """`[tiles, m, m]`, of a matrix whose sides are multiples of `m`."""
+    return matrix.reshape(-1, m, matrix.shape[1] // m, m).swapaxes(1, 2).reshape(-1, m, m)
 
 
 def mlp_reference(model, x):

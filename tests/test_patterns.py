@@ -3,7 +3,7 @@ from itertools import count, product
 import numpy as np
 import paddle
 import pytest
-from helpers import linear_with, mask_of, nm_reference, values
+from helpers import linear_with, mask_of, nm_reference, tiles_of, values
 from hypothesis import given
 from hypothesis import strategies as st
 from paddle import nn
@@ -32,10 +32,6 @@ def matrices(draw, outputs=(1, 12), inputs=(1, 40), multiple=1):
 
 def mask_for(matrix, pattern, **options):
     return mask_of(sl.sparsify(linear_with(matrix), pattern, **options)).T
-
-
-def tiles_of(matrix, m):
-    return matrix.reshape(-1, m, matrix.shape[1] // m, m).swapaxes(1, 2).reshape(-1, m, m)
 
 
 def best_transposable_sum(tile, n):

@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
+from ..distributed import Replicas
 from ..tensors import is_finite, magnitude, widened
 
 ScoreFunction = Callable[[Tensor], Any]
@@ -25,7 +26,10 @@ def as_method(method: object) -> Method:
     if method is None or (isinstance(method, str) and method == "magnitude"):
         return lambda parameter, values: magnitude(values)
     if callable(method):
-        return lambda parameter, values: _checked(_call(method, parameter, values), values)
+        replicas = Replicas()
+        return lambda parameter, values: replicas.agreed(
+            parameter, _checked(_call(method, parameter, values), values)
+        )
     error = ValueError if isinstance(method, str) else TypeError
     raise error(f'method must be "magnitude" or a function from a weight to scores, got {method!r}')
 

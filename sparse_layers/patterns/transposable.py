@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import cache
 from itertools import combinations, product
 
@@ -21,12 +22,25 @@ _BALANCING_SWEEPS = 4
 
 def balanced_masks(tiles: Tensor, n: int) -> Tensor:
     """Return a bool mask for each `[m, m]` tile: the best for small `m`, else close to it."""
-    m = tiles.shape[1]
-    solve = _best if m <= _EXHAUSTIVE_LIMIT else _near_best
-    # The heuristic takes m * m steps however few tiles it gets, so large tiles need large batches.
-    pieces = batches(tiles, max(_BATCH_WEIGHTS, 1024 * m * m))
-    # float64 keeps sums of scores from rounding, and a GPU from multiplying in TF32.
-    return paddle.concat([solve(piece.astype("float64"), n) for piece in pieces])
+    solve = _best if tiles.shape[1] <= _EXHAUSTIVE_LIMIT else _near_best
+    return paddle.concat([solve(piece, n) for piece in _in_batches(tiles)])
+
+
+def greedy_masks(tiles: Tensor, n: int, whole: Tensor) -> Tensor:
+    """Take each tile's highest scores first, then fill short lines in the tiles marked `whole`."""
+    masks = paddle.concat([_take_greedily(piece, n) for piece in _in_batches(tiles)])
+    short = paddle.nonzero(whole & (masks.sum(axis=[1, 2]) < n * tiles.shape[1])).flatten()
+    if short.shape[0]:
+        scores = paddle.gather(tiles, short).astype("float64")
+        masks.scatter_(short, _fill_short_lines(paddle.gather(masks, short), scores, n))
+    return masks.astype("bool")
+
+
+def _in_batches(tiles: Tensor) -> Iterator[Tensor]:
+    # Greedy choice takes m * m steps however few tiles it gets, so large tiles need large batches.
+    for piece in batches(tiles, max(_BATCH_WEIGHTS, 1024 * tiles.shape[1] ** 2)):
+        # float64 keeps sums of scores from rounding, and a GPU from multiplying in TF32.
+        yield piece.astype("float64")
 
 
 @cache
@@ -64,18 +78,20 @@ def _take_greedily(tiles: Tensor, n: int) -> Tensor:
     total, m, _ = tiles.shape
     order = tiles.reshape([total, m * m]).argsort(axis=1, descending=True)
     # Each tile's counts of free places lie in one flat tensor: its rows, then its columns.
-    start = paddle.arange(total).unsqueeze(1) * (2 * m)
-    rows, columns = start + order // m, start + m + order % m
-    room = paddle.full([total * 2 * m], n, "float64")
+    start = paddle.arange(0, total * 2 * m, 2 * m, dtype="int32")
+    turns = order.astype("int32").t()
+    rows = turns // m
+    lines_by_turn = paddle.concat([start + rows, start + m + (turns - rows * m)], axis=1)
+    room = paddle.full([total * 2 * m], n, "float32")
     taken = []
-    for row, column in zip(rows.unbind(axis=1), columns.unbind(axis=1)):
-        lines = paddle.concat([row, column])
-        left = paddle.gather(room, lines).reshape([2, total])
-        take = left.min(axis=0).clip(max=1)
-        room.scatter_(lines, (left - take).flatten())
+    for lines in lines_by_turn.unbind():
+        left = paddle.gather(room, lines).reshape_([2, total])
+        take = paddle.minimum(*left.unbind()).clip_(max=1)
+        room.scatter_(lines, left.subtract_(take).flatten_())
         taken.append(take)
-    cells = paddle.zeros([total, m * m], "float64")
-    return cells.put_along_axis(order, paddle.stack(taken, axis=1), axis=1).reshape(tiles.shape)
+    cells = paddle.zeros([total, m * m], "float32")
+    cells = cells.put_along_axis(order, paddle.stack(taken, axis=1), axis=1)
+    return cells.astype(tiles.dtype).reshape(tiles.shape)
 
 
 def _fill_short_lines(masks: Tensor, tiles: Tensor, n: int) -> Tensor:

@@ -62,7 +62,7 @@ class Unstructured(Pattern):
         shapes = [layout.shape for layout in layouts]
         keep = self._budget(layouts)
         quotas = split_highest(scores, keep) if self.ranks_jointly else _split_erk(shapes, keep)
-        return [_Quota(quota, str(self)) for quota in quotas]
+        return [Quota(quota, str(self)) for quota in quotas]
 
     def fits_jointly(self, non_zeros: int, layouts: Sequence[Layout]) -> bool:
         return non_zeros <= self._budget(layouts)
@@ -70,12 +70,12 @@ class Unstructured(Pattern):
     def _budget(self, layouts: Sequence[Layout]) -> int:
         return kept_of(sum(prod(layout.shape) for layout in layouts), self.sparsity)
 
-    def _alone(self, weight: Tensor) -> _Quota:
-        return _Quota(kept_of(prod(weight.shape), self.sparsity), str(self))
+    def _alone(self, weight: Tensor) -> Quota:
+        return Quota(kept_of(prod(weight.shape), self.sparsity), str(self))
 
 
 @dataclass(frozen=True)
-class _Quota(Pattern):
+class Quota(Pattern):
     """One layer's share of an unstructured pattern."""
 
     keep: int

@@ -1,4 +1,7 @@
-"""Every private Paddle name and version difference that the library relies on."""
+"""Every private Paddle name and version difference that the library relies on.
+
+This module covers eager mode and tracing; `programs` and `parallel` cover static graphs and fleet.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import ctypes
 import functools
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from math import prod
 from typing import Any, TypeVar, cast
 
@@ -17,6 +20,7 @@ from paddle.base.dygraph import base as dygraph
 from paddle.jit.dy2static.program_translator import ProgramCache
 from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache
+from paddle.nn.layer.layers import _convert_camel_to_snake
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,6 +63,11 @@ def host_memory(tensor: Tensor) -> Any:
         return b""
     size = prod(tensor.shape) * tensor.element_size()
     return (ctypes.c_char * size).from_address(tensor.data_ptr())
+
+
+def is_eager(variable: object) -> bool:
+    """Whether this is a tensor, not a value in a program; `paddle.Tensor` may mean either."""
+    return isinstance(variable, core.eager.Tensor)
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -112,6 +121,11 @@ def computing_on(tensor: Tensor) -> Iterator[None]:
         yield
 
 
+def eager_mode() -> AbstractContextManager[Any]:
+    """Run ops at once, even after `paddle.enable_static()`."""
+    return nullcontext() if paddle.in_dynamic_mode() else dygraph.guard()
+
+
 # Layers
 
 # Paddle numbers hooks from 0 in each process, so a negative key meets none, even after unpickling.
@@ -129,6 +143,16 @@ def own_buffers(layer: nn.Layer) -> dict[str, Any]:
 
 def set_tables(layer: nn.Layer, parameters: dict[str, Any], buffers: dict[str, Any]) -> None:
     vars(layer).update(_parameters=parameters, _buffers=buffers)
+
+
+def is_built(layer: nn.Layer) -> bool:
+    """Whether `Layer.__init__` has run on this object."""
+    return "_sub_layers" in vars(layer)
+
+
+def generated_type_name(cls: type) -> str:
+    """The stem of the names that Paddle generates for a class: `conv2d_transpose`."""
+    return _convert_camel_to_snake(cls.__name__)
 
 
 def children(layer: nn.Layer) -> list[tuple[str, nn.Layer]]:
@@ -185,9 +209,13 @@ def hidden_from_sot(function: F) -> F:
     return cast(F, wrapper)
 
 
-def live_instances(cls: type[T]) -> list[T]:
-    """Ask the collector for the instances of `cls`, so that no registry of them is needed."""
-    return [referrer for referrer in gc.get_referrers(cls) if type(referrer) is cls]
+def live_instances(*classes: type[T]) -> list[T]:
+    """Ask the collector for the instances of `classes`, so that no registry of them is needed."""
+    # An instance refers to its own class alone, and following that link is the faster search.
+    inherited = any(cls.__subclasses__() for cls in classes)
+    objects = gc.get_objects() if inherited else gc.get_referrers(*classes)
+    # Not `isinstance`, which would wake lazy proxies by asking for their `__class__`.
+    return [found for found in objects if issubclass(type(found), classes)]
 
 
 def forget_traces(weights: Iterable[Tensor]) -> None:
@@ -222,6 +250,10 @@ def is_optimizer(candidate: object) -> bool:
     return callable(getattr(candidate, "step", None)) and hasattr(candidate, "_parameter_list")
 
 
+def parameter_list(optimizer: Any) -> object:
+    return optimizer._parameter_list
+
+
 def optimizer_parameters(optimizer: Any) -> list[Tensor]:
     # Groups added after construction reach `_param_groups` alone.
     entries = [*(optimizer._parameter_list or ()), *(getattr(optimizer, "_param_groups", ()) or ())]
@@ -241,11 +273,17 @@ def named_for_update(method: str, args: tuple[Any, ...], kwargs: dict[str, Any])
     return [item[0] if isinstance(item, (list, tuple)) else item for item in named]
 
 
+def nested_optimizers(optimizer: Any) -> list[Any]:
+    """`optimizer`, the one that it wraps, and so on inwards."""
+    own = vars(optimizer)
+    for name in ("inner_optimizer", "_inner_opt", "_optim"):
+        # Stage 3 sharding points an optimizer at itself.
+        if own.get(name) not in (None, optimizer):
+            return [optimizer, *nested_optimizers(own[name])]
+    return [optimizer]
+
+
 def master_weights(optimizer: Any) -> list[Mapping[str, Tensor]]:
     """The float32 copies, by parameter name, in `optimizer` and the optimizers that it wraps."""
-    own = vars(optimizer)
-    found = [own["_master_weights"]] if own.get("_master_weights") else []
-    for name in ("inner_optimizer", "_inner_opt", "_optim"):
-        if own.get(name) is not None:
-            found += master_weights(own[name])
-    return found
+    tables = (vars(nested).get("_master_weights") for nested in nested_optimizers(optimizer))
+    return [table for table in tables if table]

@@ -1,0 +1,151 @@
+"""One view of a static program, whether it is in PIR (Paddle 3) or in the old IR."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle import Tensor, _C_ops, static
+from paddle.base import core, framework
+
+_OPTIMIZE = core.op_proto_and_checker_maker.OpRole.Optimize
+_PIR_SOURCES = ("builtin.parameter", "pd_op.data")
+
+
+@dataclass(frozen=True)
+class Operator:
+    """An operator. Slots are named in lower case, and hold keys that stand for values."""
+
+    kind: str
+    inputs: dict[str, list[Hashable]]
+    first_output: Hashable
+    attributes: dict[str, Any]
+
+
+def is_program(candidate: object) -> bool:
+    return isinstance(candidate, (framework.Program, paddle.pir.Program))
+
+
+def program_of(variable: Any) -> Any:
+    return variable.block.program
+
+
+def parameters(program: Any) -> dict[str, Any]:
+    """The program's parameters, by name, in the order of their creation."""
+    found = program.global_block().all_parameters()
+    return {p.name: p for p in (reversed(found) if _is_pir(program) else found)}
+
+
+def is_trainable(parameter: Any) -> bool:
+    return not parameter.stop_gradient
+
+
+def operators(program: Any) -> list[Operator]:
+    """Every operator, nested ones too, in running order. A persistent value's key is its name."""
+    if _is_pir(program):
+        return [_from_pir(op) for op in _pir_operators(program.global_block())]
+    return [_from_old_ir(op) for op in _old_ir_operators(program.global_block())]
+
+
+def _is_pir(program: Any) -> bool:
+    return not isinstance(program, framework.Program)
+
+
+def _pir_operators(block: Any) -> Iterator[Any]:
+    for op in block.ops:
+        yield op
+        for nested in op.blocks():
+            yield from _pir_operators(nested)
+
+
+def _old_ir_operators(block: Any) -> Iterator[Any]:
+    for op in block.ops:
+        yield op
+        if op.has_attr("sub_block"):
+            yield from _old_ir_operators(block.program.block(op._block_attr_id("sub_block")))
+
+
+def _from_pir(op: Any) -> Operator:
+    dialect, _, kind = op.name().partition(".")
+    slots = op.get_input_names() if dialect == "pd_op" and not op.num_regions() else []
+    inputs = {slot: _pir_keys(value) for slot, value in zip(slots, op.operands_source())}
+    output = op.result(0).id if op.num_results() and op.result(0).initialized() else None
+    # A trailing underscore marks the in-place form.
+    return Operator(kind.rstrip("_"), inputs, output, op.attrs() if slots else {})
+
+
+def _pir_keys(value: Any) -> list[Hashable]:
+    if not value.initialized():
+        return []
+    source = value.get_defining_op()
+    if source is not None and source.name() == "builtin.combine":
+        return [key for part in source.operands_source() for key in _pir_keys(part)]
+    named = source is not None and source.name() in _PIR_SOURCES
+    return [value.name if named else value.id]
+
+
+def _from_old_ir(op: Any) -> Operator:
+    inputs = {slot.lower(): op.input(slot) for slot in op.input_names}
+    outputs = op.output("Out") if "Out" in op.output_names else []
+    attributes = {name.lower(): op.attr(name) for name in op.attr_names if name != "sub_block"}
+    return Operator(op.type, inputs, outputs[0] if outputs else None, attributes)
+
+
+def add_mask(main: Any, startup: Any, weight: Any, name: str, masters: list[str]) -> None:
+    """End each run by multiplying a weight and its masters by the mask `name`, new or not."""
+    with static.program_guard(main, startup):
+        mask = parameters(main).get(name)
+        if mask is None:
+            ones = paddle.ParamAttr(name, paddle.nn.initializer.Constant(1.0), trainable=False)
+            mask = paddle.create_parameter(weight.shape, weight.dtype, attr=ones)
+            mask.stop_gradient = True
+            mask.is_distributed = getattr(weight, "is_distributed", False)
+        multiply = _multiply_in_pir if _is_pir(main) else _multiply_in_old_ir
+        for target in (weight, *(_persistent(main, master) for master in masters)):
+            multiply(main, target, mask)
+
+
+def _persistent(program: Any, name: str) -> Any:
+    if not _is_pir(program):
+        return program.global_block().var(name)
+    sources = (op for op in program.global_block().ops if op.name() in _PIR_SOURCES)
+    return next(op.result(0) for op in sources if op.result(0).name == name)
+
+
+def _multiply_in_pir(program: Any, target: Any, mask: Any) -> None:
+    block = program.global_block()
+    before = len(block.ops)
+    paddle.pir.set_insertion_point_to_block_end(block)
+    _C_ops.multiply_(target, mask if mask.dtype == target.dtype else mask.astype(target.dtype))
+    for op in block.ops[before:]:
+        op.op_role = int(_OPTIMIZE)
+
+
+def _multiply_in_old_ir(program: Any, target: Any, mask: Any) -> None:
+    # The role keeps these out of `clone(for_test=True)`, and moves them with the update.
+    with program._optimized_guard([]):
+        factor = mask if mask.dtype == target.dtype else mask.astype(target.dtype)
+        program.global_block().append_op(
+            type="elementwise_mul", inputs={"X": target, "Y": factor}, outputs={"Out": target}
+        )
+
+
+def stored(name: str) -> Tensor | None:
+    """An eager tensor on the memory of a variable in the current scope, if it has any."""
+    variable = static.global_scope().find_var(name)
+    if variable is None or not variable.get_tensor()._is_initialized():
+        return None
+    tensor = Tensor()
+    tensor.get_tensor()._share_data_with(variable.get_tensor())
+    return tensor
+
+
+def store(name: str, values: Tensor) -> None:
+    """Put `values` in the current scope; a variable that exists keeps its memory and dtype."""
+    present = stored(name)
+    if present is None:
+        static.global_scope().var(name).get_tensor()._share_data_with(values.get_tensor())
+    else:
+        paddle.assign(values.astype(present.dtype), present)

@@ -1,0 +1,142 @@
+"""Pruning an eager model: ASP's rules for what to prune, carried out by the core."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor, nn
+
+from .. import _paddle
+from ..choosing import Choice
+from ..distributed import Replicas
+from ..layer_types import LINEARS, is_registered
+from ..layout import Layout
+from ..methods import as_method
+from ..patterns import Unstructured
+from ..planning import Plan, plan_for
+from ..pruning import choose_masks, put_masks_on, uninterrupted
+from ..selection import picked_by
+from ..survey import Place, Weight, places_in, weights_in
+from ..tensors import array_dtype, widened
+from ..zeroing import erase
+from . import registry
+from .request import Request
+
+# Set on a Parameter that was pruned with `with_mask=False`, whose zeros are free to change.
+UNMASKED = "_sparse_layers_unmasked"
+_UNSUPPORTED = "not a Linear or Conv2D; asp.add_supported_layer adds it"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A model's weights as ASP sees them."""
+
+    weights: list[Weight]
+    skipped: dict[Weight, str]
+    functions: dict[Weight, registry.PruningFunction]
+    unmatched: list[str]  # excluded names
+
+
+def survey(model: nn.Layer) -> Survey:
+    places = places_in(model)
+    weights = weights_in(places, _added_layout)
+    skipped, functions, unmatched = {}, {}, []
+    for weight in weights:
+        names = (registry.added_name(weight.tensor, use.place.layer) for use in weight.uses)
+        name = next(filter(None, names), None)
+        if function := registry.pruning_function(name):
+            functions[weight] = function
+        elif not (name or _is_supported(weight)):
+            skipped[weight] = _UNSUPPORTED
+    for name in registry.excluded_names():
+        picked = _excluded_by(name, places, weights)
+        if picked is None:
+            unmatched.append(name)
+        skipped |= dict.fromkeys(picked or (), "excluded")
+    return Survey(weights, skipped, functions, unmatched)
+
+
+def _added_layout(layer: nn.Layer, parameter: Tensor) -> Layout | None:
+    added = registry.added_name(parameter, layer)
+    return registry.assumed_layout(parameter.shape) if added else None
+
+
+def _is_supported(weight: Weight) -> bool:
+    return any(
+        isinstance(use.place.layer, (*LINEARS, nn.Conv2D))
+        or is_registered(use.place.layer, use.attribute)
+        for use in weight.uses
+    )
+
+
+def _excluded_by(name: str, places: list[Place], weights: list[Weight]) -> set[Weight] | None:
+    layers = [place.layer for place in places if place.layer.full_name() == name]
+    picks = [picked_by(selector, places, weights) for selector in (name, *layers)]
+    if any(registry.names_parameter(name, p.name) for p in places[0].layer.parameters()):
+        picks.append({w for w in weights if registry.names_parameter(name, w.tensor.name)})
+    found = [picked for picked in picks if picked is not None]
+    return set().union(*found) if found else None
+
+
+def prune_layers(model: nn.Layer, request: Request) -> dict[str, NDArray[Any]]:
+    pattern, found = request.pattern, survey(model)
+    # A user's function decides for itself which shapes it takes, as an unstructured pattern does.
+    rules = [(set(found.functions), Unstructured(0.5)), (set(found.weights), pattern)]
+    # ASP spares a convolution only if it has fewer than m inputs.
+    forced = {w for w in found.weights if isinstance(w.main_use.place.layer, nn.Conv2D)}
+    plan = plan_for(found.weights, rules, found.skipped, forced)
+    planned = {weight for _, group in plan.groups for weight in group}
+    ranked = [w for w in found.weights if w in planned and w not in found.functions]
+    choices = choose_masks(Plan([(pattern, ranked)]), as_method(None)) if ranked else {}
+    choices |= _ask_functions({w: f for w, f in found.functions.items() if w in planned}, request)
+    registry.warn_of_unmatched(found.unmatched)
+
+    masks = {
+        weight.tensor.name: _as_returned(weight, choices.get(weight))
+        for weight in found.weights
+        if weight not in found.skipped and weight.main_use.layout
+    }
+    with uninterrupted():
+        for weight, choice in list(choices.items()):
+            if not (weight.binding or (request.with_mask and not bool(choice.mask.all()))):
+                _write_without_mask(weight.tensor, choices.pop(weight))
+                plan.dense[weight] = "pruned without a mask"
+        put_masks_on(Plan([(pattern, list(choices))], plan.dense), choices)
+    return masks
+
+
+def _ask_functions(
+    functions: dict[Weight, registry.PruningFunction], request: Request
+) -> dict[Weight, Choice]:
+    if not functions:
+        return {}
+    choices, replicas = {}, Replicas()
+    for weight, function in functions.items():
+        tensor, layout = weight.tensor, weight.main_use.layout
+        assert layout is not None
+        values = weight.binding.unpruned_values() if weight.binding else tensor
+        with _paddle.computing_on(tensor):
+            choice = request.ask(function, tensor.name, values, layout)
+            choices[weight] = replace(
+                choice,
+                mask=replicas.agreed(tensor, choice.mask),
+                values=replicas.agreed(tensor, widened(choice.values)).astype(tensor.dtype),
+            )
+    return choices
+
+
+def _as_returned(weight: Weight, choice: Choice | None) -> NDArray[Any]:
+    dtype = array_dtype(weight.tensor)
+    return choice.mask.numpy().astype(dtype) if choice else np.ones(weight.tensor.shape, dtype)
+
+
+def _write_without_mask(weight: Tensor, choice: Choice) -> None:
+    with _paddle.computing_on(weight):
+        if choice.values is not None:
+            paddle.assign(choice.values, _paddle.alias(weight))
+        erase(weight, choice.mask)
+    setattr(weight, UNMASKED, True)

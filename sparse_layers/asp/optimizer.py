@@ -1,0 +1,113 @@
+"""ASP's `decorate`: the core's, plus static programs and ASP's optimizer checkpoints."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import paddle
+from paddle import static
+from paddle.distributed.passes import new_pass
+
+from .. import _paddle
+from .. import optimizer as core
+from .._paddle import programs
+from ..binding import binding_of
+from . import mask_pass, resuming
+
+Optimizer = TypeVar("Optimizer")
+
+_MARK = "_sparse_layers_asp"
+
+
+def decorate(optimizer: Optimizer) -> Optimizer:
+    """Make `optimizer` keep pruned weights at zero, in eager mode and in static programs.
+
+    Its state dict then carries the masks, under the keys that Paddle's ASP uses. In a static
+    program, decorate the outermost optimizer, the one whose `minimize` you call.
+
+    Args:
+        optimizer: A Paddle optimizer, or a wrapper such as `static.amp.decorate` returns.
+
+    Returns:
+        The same object.
+
+    Raises:
+        TypeError: If `optimizer` is not one.
+
+    Example:
+        >>> optimizer = asp.decorate(paddle.optimizer.SGD(parameters=model.parameters()))
+    """
+    # The wrappers of static mode have `minimize` alone.
+    if isinstance(optimizer, type) or not callable(getattr(optimizer, "minimize", None)):
+        core.check_optimizer(optimizer)
+    if _MARK in vars(optimizer):
+        return optimizer
+    state = vars(optimizer)[_MARK] = _State(optimizer)
+    if _paddle.is_optimizer(optimizer):
+        core.decorate(optimizer)
+        for name in _paddle.UPDATE_METHODS:
+            core.wrap_method(optimizer, name, _update, state)
+        core.wrap_method(optimizer, "state_dict", _state_dict, state)
+        for name in ("set_state_dict", "load_state_dict"):
+            core.wrap_method(optimizer, name, _set_state_dict, state)
+    core.wrap_method(optimizer, "minimize", _minimize)
+    return optimizer
+
+
+class _State:
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+        self.has_updated = False
+
+
+def _update(state: _State, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not state.has_updated and paddle.in_dynamic_mode():
+        resuming.adopt_zeros(core.parameters_of(state.optimizer))
+        state.has_updated = True
+    return method(*args, **kwargs)
+
+
+def _minimize(
+    method: Any,
+    /,
+    loss: Any,
+    startup_program: Any = None,
+    parameter_list: Any = None,
+    no_grad_set: Any = None,
+    *,
+    parameters: Any = None,
+) -> Any:
+    # ASP and the static wrappers say `parameter_list`; Paddle's optimizers say `parameters`.
+    chosen = parameters if parameter_list is None else parameter_list
+    result = method(loss, startup_program, chosen, no_grad_set)
+    if not paddle.in_dynamic_mode():
+        startup = static.default_startup_program() if startup_program is None else startup_program
+        new_pass(mask_pass.NAME).apply([programs.program_of(loss)], [startup])
+    return result
+
+
+def _state_dict(state: _State, method: Any, /) -> dict[str, Any]:
+    saved = dict(method())
+    for parameter in core.parameters_of(state.optimizer):
+        if binding := binding_of(parameter):
+            mask = binding.mask.clone().astype(parameter.dtype)
+            mask.name = resuming.mask_key(parameter.name)
+            saved[mask.name] = mask
+    return saved
+
+
+def _set_state_dict(state: _State, method: Any, /, state_dict: Mapping[str, Any]) -> Any:
+    parameters = core.parameters_of(state.optimizer)
+    choices = resuming.saved_masks(parameters, state_dict)
+    keys = {key for key in state_dict if key.endswith(resuming.mask_key(""))}
+    if keys and keys.isdisjoint(resuming.mask_key(parameter.name) for parameter in parameters):
+        warnings.warn(
+            f'none of the masks in this state, such as "{min(keys)}", belongs to a parameter of '
+            "this optimizer. Generated names depend on the order in which layers are built",
+            stacklevel=2,
+        )
+    result = method({key: value for key, value in state_dict.items() if key not in keys})
+    resuming.install(choices)
+    return result

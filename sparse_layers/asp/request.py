@@ -1,0 +1,46 @@
+"""What a call of `prune_model` asks for, and the calling of a user's pruning function."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from paddle import Tensor
+
+from .. import _paddle
+from ..choosing import Choice
+from ..layout import Layout
+from ..patterns import NM
+from ..tensors import to_array
+from .algorithms import MaskAlgo, pattern_for
+from .registry import PruningFunction
+
+
+@dataclass(frozen=True)
+class Request:
+    n: int
+    m: int
+    algorithm: MaskAlgo
+    with_mask: bool
+
+    @property
+    def pattern(self) -> NM:
+        return pattern_for(self.algorithm, self.n, self.m)
+
+    def ask(self, function: PruningFunction, name: str, weight: Tensor, layout: Layout) -> Choice:
+        """Return what `function` makes of a copy of `weight`, after checking it."""
+        result = function(to_array(weight), self.m, self.n, self.algorithm, name)
+        where = f'the pruning function for "{name}"'
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise TypeError(f"{where} must return (weight, mask), got {type(result).__name__}")
+        values, mask = (to_array(r) if isinstance(r, Tensor) else np.asarray(r) for r in result)
+        for label, array in (("weight", values), ("mask", mask)):
+            if array.shape != layout.shape:
+                raise ValueError(
+                    f"{where} returned a {label} of shape {list(array.shape)}, "
+                    f"not {list(layout.shape)}"
+                )
+            if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+                raise ValueError(f"{where} returned a {label} that is not all finite numbers")
+        adjusted = _paddle.copy_beside(values.astype(np.float64), weight).astype(weight.dtype)
+        return Choice(layout, self.pattern, _paddle.copy_beside(mask != 0, weight), None, adjusted)

@@ -1,0 +1,106 @@
+"""Pruning a static program's weights, where they lie in the current scope."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from .. import _paddle
+from .._paddle import programs
+from ..choosing import Candidate, Choice, choose
+from ..planning import nothing_to_prune
+from ..pruning import uninterrupted
+from ..tensors import array_dtype, is_finite, magnitude
+from ..zeroing import erase
+from . import registry
+from .graph import ProgramWeight, excluded_in, has_updates, weights_of
+from .request import Request
+from .resuming import mask_key
+
+
+def prune_program(
+    program: Any, request: Request, structured: Mapping[str, str]
+) -> dict[str, NDArray[Any]]:
+    pattern, weights = request.pattern, weights_of(program)
+    exclusions = excluded_in(program, structured)
+    excluded = set().union(*exclusions.values())
+    wanted = {name: weight for name, weight in weights.items() if name not in excluded}
+    reasons = {name: weight.reason for name, weight in wanted.items() if weight.reason}
+    choices, masks = {}, {}
+    with _paddle.eager_mode():
+        for name, weight in wanted.items():
+            if weight.layout is None:
+                continue
+            values = _values_of(name)
+            if not weight.function and (obstacle := pattern.obstacle(weight.layout)):
+                reasons[name] = obstacle
+                masks[name] = np.ones(values.shape, array_dtype(values))
+                continue
+            choices[name] = _choose(name, weight, values, request)
+            masks[name] = choices[name].mask.numpy().astype(array_dtype(values))
+        if not choices:
+            why = {name: reasons.get(name, "excluded, or an embedding") for name in weights}
+            raise ValueError(nothing_to_prune(why))
+        held = _with_masks(program, {n: weights[n] for n in choices}) if request.with_mask else ()
+        registry.warn_of_unmatched(name for name, picked in exclusions.items() if not picked)
+        if reasons:
+            lines = [f"{name}: {reason}" for name, reason in reasons.items()]
+            warnings.warn("\n  ".join(["these weights stay dense:", *lines]), stacklevel=3)
+        with uninterrupted():
+            for name, choice in choices.items():
+                _write(name, weights[name], choice, name in held)
+    return masks
+
+
+def _values_of(name: str) -> Tensor:
+    values = programs.stored(name)
+    if values is None:
+        raise RuntimeError(
+            f'"{name}" has no values in the current scope; run the startup program, or load the '
+            "weights, before prune_model"
+        )
+    if not is_finite(values):
+        raise ValueError(f'"{name}" holds NaN or infinity, so its weights cannot be ranked')
+    return values
+
+
+def _with_masks(program: Any, weights: Mapping[str, ProgramWeight]) -> set[str]:
+    """The weights that have masks. Raise if training would make one of them dense again."""
+    # A program cloned for testing has no masks itself, but shares the training program's scope.
+    present = programs.parameters(program)
+    held = {
+        n for n in weights if mask_key(n) in present or programs.stored(mask_key(n)) is not None
+    }
+    loose = [name for name, weight in weights.items() if weight.escapes]
+    if loose or not (held or has_updates(program)):
+        raise RuntimeError(
+            f'no mask follows the update of "{next(iter(loose or weights))}", so training would '
+            "make it dense again. First call asp.decorate(optimizer).minimize(loss) on the "
+            "outermost optimizer, with the same exclusions; or pass with_mask=False for inference"
+        )
+    return held
+
+
+def _choose(name: str, weight: ProgramWeight, values: Tensor, request: Request) -> Choice:
+    assert weight.layout is not None
+    if weight.function:
+        return request.ask(weight.function, name, values, weight.layout)
+    candidate = Candidate(weight.layout, lambda: values, lambda: magnitude(values))
+    return choose(request.pattern, [candidate])[0]
+
+
+def _write(name: str, weight: ProgramWeight, choice: Choice, with_mask: bool) -> None:
+    for target in (programs.stored(key) for key in (name, *weight.masters)):
+        if target is not None:
+            with _paddle.computing_on(target):
+                if choice.values is not None:
+                    paddle.assign(choice.values.astype(target.dtype), target)
+                erase(target, choice.mask)
+    if with_mask:
+        programs.store(mask_key(name), choice.mask.astype(_values_of(name).dtype))

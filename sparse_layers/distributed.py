@@ -1,0 +1,75 @@
+"""Keeping masks equal across replicas, and refusing the parallel modes that would lose them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from paddle import Tensor, distributed
+
+from . import _paddle
+from ._paddle import parallel
+
+
+class Replicas:
+    """The other ranks' copies of the weights, in models that are wrapped already.
+
+    Replicas hold equal weights, so magnitude gives them equal masks without a word between them.
+    A user's function may look at this rank's data or seed, so its results go through `agreed`.
+    """
+
+    def __init__(self) -> None:
+        self._groups = parallel.replica_groups() if parallel.has_peers() else {}
+
+    def agreed(self, weight: Tensor, values: Tensor) -> Tensor:
+        """Return `values` as the first replica of `weight` has them. Every replica must call."""
+        for group in self._groups.get(id(weight), ()):
+            values = values.clone()
+            distributed.broadcast(values, src=group.ranks[0], group=group)
+        return values
+
+
+class Sharding:
+    """The sharded optimizers that take part in one optimizer's updates."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._found: list[Any] = []
+        self._searched_for: object = self
+
+    def parameters(self) -> list[Tensor]:
+        """The Parameters that the optimizer updates, on this rank or another."""
+        shared = (p for s in self._sharded() for p in parallel.unsharded_parameters(s))
+        found = (*_paddle.optimizer_parameters(self._optimizer), *shared)
+        return list({id(parameter): parameter for parameter in found}.values())
+
+    def refusal(self) -> str | None:
+        """Say why masks cannot hold under the present settings, if they cannot."""
+        for sharded in self._sharded():
+            if parallel.overlaps_forward(sharded):
+                return (
+                    "sparse weights cannot train while sharding overlaps their broadcast or "
+                    "all-gather with forward, since masking would race with it; turn that off"
+                )
+            if parallel.offloads(sharded):
+                return (
+                    "sparse weights cannot train with sharding's offload=True, which overwrites "
+                    "them from unmasked copies; pass offload=False"
+                )
+        return None
+
+    def _sharded(self) -> list[Any]:
+        # The search is slow, and due only when sharding has given the optimizer a new list.
+        if parallel.has_peers():
+            listed = _paddle.parameter_list(_paddle.nested_optimizers(self._optimizer)[-1])
+            if listed is not self._searched_for:
+                self._found = parallel.sharded_around(self._optimizer)
+                self._searched_for = listed
+        return self._found
+
+
+def refuse_stage_3(weight: Tensor) -> None:
+    if parallel.is_released_between_uses(weight):
+        raise RuntimeError(
+            'sparse weights cannot train under stage 3 sharding (level="p_g_os"), which keeps them '
+            'as slices that masks do not reach; use "os_g", "os" or fleet\'s sharding_degree'
+        )
