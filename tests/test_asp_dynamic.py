@@ -103,6 +103,29 @@ def test_subclasses_and_custom_parameter_names_are_pruned():
     assert_stored_zeros(model)
 
 
+@pytest.mark.parametrize("reparametrise", [nn.utils.weight_norm, nn.utils.spectral_norm])
+def test_a_reparametrised_linear_is_pruned(reparametrise):
+    layer = reparametrise(nn.Linear(8, 8))
+    optimizer = asp.decorate(warm_momentum(layer))
+
+    asp.prune_model(layer)
+    train(layer, optimizer)
+
+    effective = values(layer(paddle.eye(8)) - layer.bias)
+    assert ((effective != 0).reshape(2, 4, 8).sum(axis=1) == 2).all()
+
+
+def test_layers_that_quantization_has_wrapped_are_pruned():
+    model = MLP()
+    paddle.quantization.ImperativeQuantAware().quantize(model)
+    optimizer = asp.decorate(warm_momentum(model))
+
+    assert len(asp.prune_model(model)) == 2
+    train(model, optimizer)
+
+    assert_stored_zeros(model)
+
+
 def test_bfloat16_weights_keep_their_values_through_a_step():
     layer = nn.Linear(8, 4, bias_attr=False)
     layer.to(dtype="bfloat16")

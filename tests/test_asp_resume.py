@@ -1,12 +1,22 @@
 """Resuming with ASP's API, and agreeing with Paddle's ASP where that runs."""
 
 import copy
+import gc
 import warnings
 
 import numpy as np
 import paddle
 import pytest
-from helpers import MLP, assert_stored_zeros, mask_of, needs_paddle_2, snapshot, train, values
+from helpers import (
+    MLP,
+    assert_stored_zeros,
+    mask_of,
+    momentum,
+    needs_paddle_2,
+    snapshot,
+    train,
+    values,
+)
 from paddle import nn
 from paddle.incubate import asp as original
 
@@ -45,6 +55,14 @@ def saved(state, folder):
 
 def weights_alone(model):
     return {k: v.clone() for k, v in model.state_dict().items() if not k.endswith("_mask")}
+
+
+def load_weights(resumed, model, prune, algorithm="mask_1d"):
+    if prune == "before loading":
+        asp.prune_model(resumed, mask_algo=algorithm)
+    resumed.set_state_dict(weights_alone(model))
+    if prune == "after loading":
+        asp.prune_model(resumed, mask_algo=algorithm)
 
 
 @pytest.mark.parametrize("writer", [asp, pytest.param(original, marks=needs_paddle_2)])
@@ -94,9 +112,58 @@ def test_a_saved_mask_of_the_wrong_shape_changes_nothing():
     assert snapshot(model) == before
 
 
-def test_saved_masks_under_other_names_warn():
-    with pytest.warns(UserWarning, match="linear_7.w_0.asp_mask"):
-        started()[1].set_state_dict({"linear_7.w_0.asp_mask": np.eye(8, 16)})
+def three_alike():
+    return nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
+
+
+@pytest.mark.parametrize("built_before", [1, 5])
+def test_masks_under_shifted_names_are_refused(built_before):
+    model, optimizer = started(new_model=three_alike)
+    asp.prune_model(model)
+    paddle.utils.unique_name.switch()
+    for _ in range(built_before):
+        nn.Linear(1, 1)
+    resumed = three_alike()
+    resumed.set_state_dict(weights_alone(model))
+    before = snapshot(resumed)
+
+    with pytest.raises(ValueError, match=r'"linear_0.w_0.asp_mask", which fits no parameter'):
+        asp.decorate(momentum(resumed)).set_state_dict(optimizer.state_dict())
+    assert snapshot(resumed) == before
+
+
+@pytest.mark.parametrize("prune", ["before loading", "after loading", "never"])
+def test_masks_from_another_run_do_not_cut_into_loaded_weights(prune):
+    (model, _), (other, other_optimizer), (resumed, optimizer) = (started() for _ in range(3))
+    masks = asp.prune_model(model)
+    asp.prune_model(other)
+    load_weights(resumed, model, prune)
+
+    with pytest.warns(UserWarning, match="from the same run"):
+        optimizer.set_state_dict(other_optimizer.state_dict())
+    train(resumed, optimizer)
+
+    assert ((values(resumed.body.weight) != 0) == masks["linear_0.w_0"]).all()
+
+
+def test_an_excluded_weight_takes_no_saved_mask():
+    model, optimizer = started()
+    asp.set_excluded_layers("body")
+
+    optimizer.set_state_dict({"linear_0.w_0.asp_mask": np.eye(8, 16)})
+
+    assert values(model.body.weight).all()
+
+
+def test_a_model_that_the_collector_hides_warns():
+    model, optimizer = started()
+    sl.finalize(sl.sparsify(model))
+    gc.freeze()
+    try:
+        with pytest.warns(UserWarning, match="gc.freeze"):
+            train(model, optimizer)
+    finally:
+        gc.unfreeze()
 
 
 @pytest.mark.parametrize("algorithm", ["mask_1d", "mask_2d_best"])
@@ -106,11 +173,7 @@ def test_a_resume_from_weights_alone_stays_sparse(prune, algorithm):
     masks = asp.prune_model(model, mask_algo=algorithm)
 
     resumed, optimizer = started()
-    if prune == "before loading":
-        asp.prune_model(resumed, mask_algo=algorithm)
-    resumed.set_state_dict(weights_alone(model))
-    if prune == "after loading":
-        asp.prune_model(resumed, mask_algo=algorithm)
+    load_weights(resumed, model, prune, algorithm)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         train(resumed, optimizer)
@@ -122,10 +185,12 @@ def test_a_resume_from_weights_alone_stays_sparse(prune, algorithm):
 
 
 def test_other_zeros_and_excluded_layers_are_not_taken_for_masks():
-    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(5)))
     sl.finalize(sl.sparsify(model, {"0": "2:4", "1": 0.5}))
     model[2].weight.set_value(np.eye(8, dtype="float32"))
     model[3].weight.set_value(np.zeros((8, 8), "float32"))
+    model[4].weight.set_value(values(model[4].weight) * np.float32([[1], [1], [1], [0]] * 2))
+    model[3].bias.set_value(np.ones(8, "float32"))
     asp.set_excluded_layers("0")
 
     train(model, asp.decorate(paddle.optimizer.SGD(0.1, parameters=model.parameters())))

@@ -252,6 +252,51 @@ def test_two_optimizers_each_mask_after_their_own_update():
     job.assert_trains_sparse()
 
 
+def test_updates_inside_branches_are_masked():
+    job = Job()
+    step = lambda: asp.decorate(momentum()).minimize(job.loss * 1.0) and None  # noqa: E731
+    static.nn.cond(job.x.sum() < 99, step, step)
+    job.executor.run(job.startup)
+
+    job.assert_trains_sparse()
+
+
+def test_paddle_model_in_static_mode():
+    network, spec = MLP(), static.InputSpec([None, 8], name="x")
+    model = paddle.Model(network, [spec], [static.InputSpec([None, 4], name="y")])
+    model.prepare(asp.decorate(momentum()), nn.MSELoss())
+    data = [np.random.rand(6, 8).astype("float32")], [np.ones((6, 4), "float32")]
+    model.train_batch(*data)
+    asp.set_excluded_layers("head")
+
+    masks = asp.prune_model(network)
+    model.train_batch(*data)
+
+    assert list(masks) == [network.body.weight.name]
+    assert (stored(network.body.weight.name) != 0).mean() == 0.5
+
+
+def test_a_clone_that_lacks_the_exclusions_is_refused():
+    job = Job()
+    test_program = job.main.clone()
+    asp.set_excluded_layers("fc_1", job.main)
+    job.start()
+
+    with pytest.raises(RuntimeError, match=r'"fc_1.w_0".*same exclusions'):
+        asp.prune_model(test_program)
+    assert all(stored(name).all() for name in WEIGHTS)
+
+
+def test_a_mask_that_exists_is_renewed_even_without_with_mask():
+    job = Job().start()
+    asp.prune_model(job.main, n=1)
+
+    asp.prune_model(job.main, n=3, with_mask=False)
+    job.train()
+
+    assert (stored("fc_0.w_0") != 0).mean() == 0.25
+
+
 def test_a_test_program_can_be_pruned_for_the_training_program():
     job = Job()
     test_program = job.main.clone()

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import paddle
 from paddle import Tensor, _C_ops, static
 from paddle.base import core, framework
+from paddle.distributed.passes import pass_base
+
+from . import live_instances
 
 _OPTIMIZE = core.op_proto_and_checker_maker.OpRole.Optimize
 _PIR_SOURCES = ("builtin.parameter", "pd_op.data")
@@ -32,6 +35,11 @@ def program_of(variable: Any) -> Any:
     return variable.block.program
 
 
+def live_programs() -> list[Any]:
+    """The old IR's programs, among which are the clones that `paddle.Model` builds in."""
+    return live_instances(framework.Program)
+
+
 def parameters(program: Any) -> dict[str, Any]:
     """The program's parameters, by name, in the order of their creation."""
     found = program.global_block().all_parameters()
@@ -46,7 +54,11 @@ def operators(program: Any) -> list[Operator]:
     """Every operator, nested ones too, in running order. A persistent value's key is its name."""
     if _is_pir(program):
         return [_from_pir(op) for op in _pir_operators(program.global_block())]
-    return [_from_old_ir(op) for op in _old_ir_operators(program.global_block())]
+    # A branch that is still being built belongs to no operator yet.
+    open_blocks = [_open_block(program)]
+    while open_blocks[0].parent_idx >= 0:
+        open_blocks.insert(0, program.block(open_blocks[0].parent_idx))
+    return [_from_old_ir(op) for block in open_blocks for op in _old_ir_operators(block)]
 
 
 def _is_pir(program: Any) -> bool:
@@ -94,7 +106,11 @@ def _from_old_ir(op: Any) -> Operator:
 
 
 def add_mask(main: Any, startup: Any, weight: Any, name: str, masters: list[str]) -> None:
-    """End each run by multiplying a weight and its masters by the mask `name`, new or not."""
+    """Multiply a weight and its masters by the mask `name`, new or not, after all else.
+
+    That is the end of the program, or of the branch that is being built in it.
+    """
+    block = _open_block(main)
     with static.program_guard(main, startup):
         mask = parameters(main).get(name)
         if mask is None:
@@ -104,7 +120,16 @@ def add_mask(main: Any, startup: Any, weight: Any, name: str, masters: list[str]
             mask.is_distributed = getattr(weight, "is_distributed", False)
         multiply = _multiply_in_pir if _is_pir(main) else _multiply_in_old_ir
         for target in (weight, *(_persistent(main, master) for master in masters)):
-            multiply(main, target, mask)
+            multiply(block, target, mask)
+
+
+def _open_block(program: Any) -> Any:
+    if not _is_pir(program):
+        # In a branch, the update goes to the block of its backward pass.
+        block = program.current_block()
+        return program.block(block.backward_block_idx) if block.backward_block_idx > 0 else block
+    building = static.default_main_program() is program
+    return paddle.pir.get_current_insertion_point().block() if building else program.global_block()
 
 
 def _persistent(program: Any, name: str) -> Any:
@@ -114,8 +139,7 @@ def _persistent(program: Any, name: str) -> Any:
     return next(op.result(0) for op in sources if op.result(0).name == name)
 
 
-def _multiply_in_pir(program: Any, target: Any, mask: Any) -> None:
-    block = program.global_block()
+def _multiply_in_pir(block: Any, target: Any, mask: Any) -> None:
     before = len(block.ops)
     paddle.pir.set_insertion_point_to_block_end(block)
     _C_ops.multiply_(target, mask if mask.dtype == target.dtype else mask.astype(target.dtype))
@@ -123,13 +147,40 @@ def _multiply_in_pir(program: Any, target: Any, mask: Any) -> None:
         op.op_role = int(_OPTIMIZE)
 
 
-def _multiply_in_old_ir(program: Any, target: Any, mask: Any) -> None:
+def _multiply_in_old_ir(block: Any, target: Any, mask: Any) -> None:
     # The role keeps these out of `clone(for_test=True)`, and moves them with the update.
-    with program._optimized_guard([]):
-        factor = mask if mask.dtype == target.dtype else mask.astype(target.dtype)
-        program.global_block().append_op(
+    with block.program._optimized_guard([]):
+        factor = mask
+        if mask.dtype != target.dtype:
+            factor = block.create_var(shape=mask.shape, dtype=target.dtype)
+            types = {"in_dtype": mask.dtype, "out_dtype": target.dtype}
+            block.append_op(type="cast", inputs={"X": mask}, outputs={"Out": factor}, attrs=types)
+        block.append_op(
             type="elementwise_mul", inputs={"X": target, "Y": factor}, outputs={"Out": target}
         )
+
+
+def register_pass(name: str, transform: Callable[[Any, Any], None]) -> None:
+    """Make `new_pass(name)` call `transform(main, startup)`, whatever passes came before it."""
+
+    class Pass(pass_base.PassBase):
+        def apply(self, main_programs: Any, startup_programs: Any, context: Any = None) -> Any:
+            # In a context of its own, since Paddle skips any pass that follows a fusion pass.
+            own = super().apply(main_programs, startup_programs)
+            if context is not None and self not in context.passes:
+                context.passes.append(self)
+            return own if context is None else context
+
+        def _check_self(self) -> bool:
+            return True
+
+        def _check_conflict(self, other_pass: Any) -> bool:
+            return True
+
+        def _apply_single_impl(self, main_program: Any, startup_program: Any, context: Any) -> None:
+            transform(main_program, startup_program)
+
+    pass_base.register_pass(name)(Pass)
 
 
 def stored(name: str) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,12 +62,18 @@ def survey(model: nn.Layer) -> Survey:
 
 
 def _added_layout(layer: nn.Layer, parameter: Tensor) -> Layout | None:
-    added = registry.added_name(parameter, layer)
-    return registry.assumed_layout(parameter.shape) if added else None
+    known = registry.added_name(parameter, layer) or _was_made_supported(parameter)
+    return registry.assumed_layout(parameter.shape) if known else None
+
+
+def _was_made_supported(parameter: Tensor) -> bool:
+    """Whether a Linear or Conv2D made this weight, which QAT or `weight_norm` has since moved."""
+    made_by = re.match(r"(linear|conv2d)_\d+\.w_", parameter.name)
+    return made_by is not None and len(parameter.shape) == (2 if made_by[1] == "linear" else 4)
 
 
 def _is_supported(weight: Weight) -> bool:
-    return any(
+    return _was_made_supported(weight.tensor) or any(
         isinstance(use.place.layer, (*LINEARS, nn.Conv2D))
         or is_registered(use.place.layer, use.attribute)
         for use in weight.uses

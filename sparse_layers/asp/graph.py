@@ -56,8 +56,9 @@ def weights_of(program: Any) -> dict[str, ProgramWeight]:
         for slot, keys in operator.inputs.items():
             for key in keys:
                 readers[key].append((slot, operator))
-                if isinstance(key, str) and key.endswith(mask_key("")):
-                    escaping.discard(key.removesuffix(mask_key("")))
+        for key in operator.inputs.get("x", ()):
+            if operator.inputs.get("y") == [mask_key(str(key))]:
+                escaping.discard(key)
         for key in operator.inputs.get("param", ()):
             # A pass may have fused the parameters into one buffer.
             escaping |= {key} if key in parameters else trainable
@@ -80,13 +81,28 @@ def has_updates(program: Any) -> bool:
     return any(operator.inputs.get("param") for operator in programs.operators(program))
 
 
-def excluded_in(program: Any, structured: Mapping[str, str]) -> dict[str, set[str]]:
+def program_using(variables: Sequence[Any]) -> Any:
+    """The program that runs a static layer's parameters; one that trains them, if any does."""
+    home, names = programs.program_of(variables[0]), {variable.name for variable in variables}
+
+    def uses_them(program: Any) -> bool:
+        inputs = (keys for op in programs.operators(program) for keys in op.inputs.values())
+        return any(not names.isdisjoint(keys) for keys in inputs)
+
+    if uses_them(home):
+        return home
+    return max(filter(uses_them, programs.live_programs()), key=has_updates, default=home)
+
+
+def excluded_in(
+    program: Any, structured: Mapping[str, str], names: Sequence[str]
+) -> dict[str, set[str]]:
     """The parameters that each excluded name picks. `structured` maps a layer's keys to names."""
     parameters = programs.parameters(program)
     return {
         name: {p for p in parameters if registry.names_parameter(name, p)}
         | {p for key, p in structured.items() if fnmatchcase(f"{key}.", f"{name}.*")}
-        for name in registry.excluded_names(program)
+        for name in names
     }
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -99,15 +98,7 @@ def _state_dict(state: _State, method: Any, /) -> dict[str, Any]:
 
 
 def _set_state_dict(state: _State, method: Any, /, state_dict: Mapping[str, Any]) -> Any:
-    parameters = core.parameters_of(state.optimizer)
-    choices = resuming.saved_masks(parameters, state_dict)
-    keys = {key for key in state_dict if key.endswith(resuming.mask_key(""))}
-    if keys and keys.isdisjoint(resuming.mask_key(parameter.name) for parameter in parameters):
-        warnings.warn(
-            f'none of the masks in this state, such as "{min(keys)}", belongs to a parameter of '
-            "this optimizer. Generated names depend on the order in which layers are built",
-            stacklevel=2,
-        )
-    result = method({key: value for key, value in state_dict.items() if key not in keys})
+    choices = resuming.saved_masks(core.parameters_of(state.optimizer), state_dict)
+    result = method({k: v for k, v in state_dict.items() if not k.endswith(resuming.mask_key(""))})
     resuming.install(choices)
     return result

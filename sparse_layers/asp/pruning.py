@@ -12,6 +12,8 @@ from .. import _paddle
 from .._paddle import programs
 from .algorithms import MaskAlgo
 from .dynamic import prune_layers
+from .graph import excluded_in, program_using
+from .registry import excluded_names
 from .request import Request
 from .static import prune_program
 
@@ -48,7 +50,7 @@ def prune_model(
         raise ValueError(f"mask_algo must be one of {list(_ALGORITHMS)}, got {mask_algo!r}")
     request = Request(n, m, _ALGORITHMS[mask_algo], with_mask)
     if programs.is_program(model):
-        return prune_program(model, request, {})
+        return prune_program(model, request, excluded_in(model, {}, excluded_names(model)))
     if not isinstance(model, nn.Layer):
         hint = "; pass its .network" if isinstance(model, paddle.Model) else ""
         raise TypeError(f"model must be a Layer or a Program, got {type(model).__name__}{hint}")
@@ -56,4 +58,8 @@ def prune_model(
     if all(map(_paddle.is_eager, named.values())):
         return prune_layers(model, request)
     structured = {name: parameter.name for name, parameter in named.items()}
-    return prune_program(programs.program_of(next(iter(named.values()))), request, structured)
+    variables = list(named.values())
+    program = program_using(variables)
+    # The user may never have seen the program that a layer ends up in, as under `paddle.Model`.
+    names = [*excluded_names(programs.program_of(variables[0])), *excluded_names()]
+    return prune_program(program, request, excluded_in(program, structured, names))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -17,9 +18,9 @@ from ..patterns.detection import pattern_of
 from ..planning import Plan
 from ..pruning import put_masks_on, uninterrupted
 from ..survey import Weight
-from ..tensors import magnitude, nonzero
+from ..tensors import exceeds, magnitude, nonzero
 from . import registry
-from .dynamic import UNMASKED, Survey, survey
+from .dynamic import UNMASKED, survey
 
 _EXPECTED = NM(2, 4)
 
@@ -31,28 +32,58 @@ def mask_key(weight_name: str) -> str:
 
 def saved_masks(parameters: list[Tensor], state: Mapping[str, Any]) -> dict[Weight, Choice]:
     """Read and check the masks that `state` has for these Parameters, changing nothing."""
-    flags = {}
-    for parameter in parameters:
-        if (mask := state.get(key := mask_key(parameter.name))) is None:
-            continue
-        if not isinstance(mask, (Tensor, np.ndarray)) or list(mask.shape) != parameter.shape:
-            got = list(mask.shape) if hasattr(mask, "shape") else type(mask).__name__
-            raise ValueError(f'"{key}" must be a mask of shape {list(parameter.shape)}, got {got}')
-        kept = nonzero(mask) if isinstance(mask, Tensor) else mask != 0
-        # Paddle's ASP saves ones for a weight that it has not pruned.
-        if not bool(kept.all()):
-            flags[id(parameter)] = _paddle.copy_beside(kept, parameter)
-    pruned = [parameter for parameter in parameters if id(parameter) in flags]
-    weights = {id(w.tensor): w for found in _surveys(pruned) for w in found.weights}
+    keys = {key for key in state if key.endswith(mask_key(""))}
+    if not keys:
+        return {}
+    weights = _prunable(parameters)
+    missing = [w.tensor.name for w in weights if mask_key(w.tensor.name) not in keys]
+    if missing and (foreign := keys - {mask_key(parameter.name) for parameter in parameters}):
+        raise ValueError(
+            f'the state has "{min(foreign)}", which fits no parameter of this optimizer, and no '
+            f'mask for "{missing[0]}". Build the layers in the order of the run that saved it, '
+            "since their generated names depend on that"
+        )
     choices = {}
-    for parameter in pruned:
-        weight = weights.get(id(parameter))
-        if weight is None:
-            raise ValueError(f'the state has a mask for "{parameter.name}", which no layer holds')
-        layout = weight.main_use.layout or registry.assumed_layout(parameter.shape)
+    for weight in weights:
+        key, layout = mask_key(weight.tensor.name), weight.main_use.layout
+        # Paddle's ASP saves ones for a weight that it has not pruned.
+        if key not in keys or bool((mask := _checked(key, state[key], weight.tensor)).all()):
+            continue
+        layout = layout or registry.assumed_layout(weight.tensor.shape)
         expected = weight.binding.pattern if weight.binding else _EXPECTED
-        choices[weight] = Choice(layout, expected, flags[id(parameter)], None)
-    return choices
+        choices[weight] = Choice(layout, expected, mask, None)
+    return _sparing_loaded_weights(choices)
+
+
+def _checked(key: str, mask: Any, weight: Tensor) -> Tensor:
+    shape = list(weight.shape)
+    if not isinstance(mask, (Tensor, np.ndarray)) or list(mask.shape) != shape:
+        got = list(mask.shape) if hasattr(mask, "shape") else type(mask).__name__
+        raise ValueError(f'"{key}" must be a mask of shape {shape}, got {got}')
+    return _paddle.copy_beside(nonzero(mask) if isinstance(mask, Tensor) else mask != 0, weight)
+
+
+def _sparing_loaded_weights(choices: dict[Weight, Choice]) -> dict[Weight, Choice]:
+    """Leave out the masks that would cut into weights which were loaded sparse."""
+    spared = [
+        weight
+        for weight, choice in choices.items()
+        if exceeds(nonzero(weight.tensor), choice.mask) and _came_sparse(weight)
+    ]
+    if spared:
+        warnings.warn(
+            f'the saved masks do not fit the sparse weights, such as "{spared[0].tensor.name}"; '
+            "those keep their own zeros. Are the two checkpoints from the same run?",
+            stacklevel=4,
+        )
+    return {weight: choice for weight, choice in choices.items() if weight not in spared}
+
+
+def _came_sparse(weight: Weight) -> bool:
+    if weight.binding is None:
+        return _own_pattern(weight) is not None
+    # Its mask was loaded, or was made without losing anything.
+    return weight.binding.kept_magnitude in (None, 1.0)
 
 
 def install(choices: dict[Weight, Choice]) -> None:
@@ -64,18 +95,10 @@ def install(choices: dict[Weight, Choice]) -> None:
 def adopt_zeros(parameters: list[Tensor]) -> None:
     """Mask the weights that are N:M already, as those loaded from a pruned checkpoint are."""
     suspects = [p for p in parameters if _has_loose_zeros(p)]
-    ids, choices = set(map(id, suspects)), {}
-    for found in _surveys(suspects):
-        for weight in found.weights:
-            layout = weight.main_use.layout
-            if id(weight.tensor) not in ids or weight in found.skipped or weight.obstacle():
-                continue
-            assert layout is not None
-            with _paddle.computing_on(weight.tensor):
-                support = nonzero(weight.tensor)
-                pattern = pattern_of(layout.to_matrices(support), _EXPECTED)
-            if isinstance(pattern, NM) and not pattern.obstacle(layout):
-                choices[weight] = Choice(layout, pattern, support, None)
+    choices = {}
+    for weight in _prunable(suspects):
+        if (layout := weight.main_use.layout) and (pattern := _own_pattern(weight)):
+            choices[weight] = Choice(layout, pattern, nonzero(weight.tensor), None)
     if choices:
         example = next(iter(choices)).tensor.name
         warnings.warn(
@@ -90,19 +113,43 @@ def adopt_zeros(parameters: list[Tensor]) -> None:
 def _has_loose_zeros(parameter: Tensor) -> bool:
     if binding_of(parameter) or hasattr(parameter, UNMASKED) or not _paddle.has_values(parameter):
         return False
-    if len(parameter.shape) < 2 or bool(nonzero(parameter).all()):
-        return False
-    # An initialiser's identity matrix is N:M too, but its non-zeros are all alike.
-    sizes = magnitude(parameter.detach())
-    return bool(((sizes > 0) & (sizes < sizes.max())).any())
+    return len(parameter.shape) > 1 and not bool(nonzero(parameter).all())
 
 
-def _surveys(parameters: list[Tensor]) -> list[Survey]:
-    """Survey the outermost models that hold these Parameters, which have no link to them."""
+def _own_pattern(weight: Weight) -> NM | None:
+    """The N:M pattern of a weight's zeros, if pruning is their likely cause."""
+    layout = weight.main_use.layout
+    if layout is None or weight.obstacle():
+        return None
+    with _paddle.computing_on(weight.tensor):
+        sizes, support = magnitude(weight.tensor), layout.to_matrices(nonzero(weight.tensor))
+        # Initialisers give N:M too: equal values, as in an identity, or whole inputs of zeros.
+        varied = bool(((sizes > 0) & (sizes < sizes.max())).any())
+        scattered = layout.stack[1] == 1 or exceeds(support.any(axis=1), support.all(axis=1))
+        pattern = pattern_of(support, _EXPECTED) if varied and scattered else None
+    return pattern if isinstance(pattern, NM) and not pattern.obstacle(layout) else None
+
+
+def _prunable(parameters: list[Tensor]) -> list[Weight]:
+    """Those that ASP would prune or has masked. A Parameter has no link to its layer, so search."""
     if not parameters:
         return []
     ids = set(map(id, parameters))
     layers = [layer for layer in _paddle.live_instances(nn.Layer) if _paddle.is_built(layer)]
     inner = {id(child) for layer in layers for _, child in _paddle.children(layer)}
-    roots = [layer for layer in layers if id(layer) not in inner]
-    return [survey(root) for root in roots if not ids.isdisjoint(map(id, root.parameters()))]
+    held = {
+        root: ids.intersection(map(id, root.parameters()))
+        for root in layers
+        if id(root) not in inner
+    }
+    if ids != set().union(*held.values()) and gc.get_freeze_count():
+        warnings.warn(
+            "gc.freeze() hides the model from its optimizer, so masks cannot be restored; call "
+            "asp.prune_model after loading the weights",
+            stacklevel=5,
+        )
+    surveys = [survey(root) for root, own in held.items() if own]
+    weights = {
+        id(w.tensor): w for s in surveys for w in s.weights if w.binding or w not in s.skipped
+    }
+    return [weights[id(parameter)] for parameter in parameters if id(parameter) in weights]

@@ -19,16 +19,15 @@ from ..pruning import uninterrupted
 from ..tensors import array_dtype, is_finite, magnitude
 from ..zeroing import erase
 from . import registry
-from .graph import ProgramWeight, excluded_in, has_updates, weights_of
+from .graph import ProgramWeight, has_updates, weights_of
 from .request import Request
 from .resuming import mask_key
 
 
 def prune_program(
-    program: Any, request: Request, structured: Mapping[str, str]
+    program: Any, request: Request, exclusions: Mapping[str, set[str]]
 ) -> dict[str, NDArray[Any]]:
     pattern, weights = request.pattern, weights_of(program)
-    exclusions = excluded_in(program, structured)
     excluded = set().union(*exclusions.values())
     wanted = {name: weight for name, weight in weights.items() if name not in excluded}
     reasons = {name: weight.reason for name, weight in wanted.items() if weight.reason}
@@ -47,7 +46,13 @@ def prune_program(
         if not choices:
             why = {name: reasons.get(name, "excluded, or an embedding") for name in weights}
             raise ValueError(nothing_to_prune(why))
-        held = _with_masks(program, {n: weights[n] for n in choices}) if request.with_mask else ()
+        # A program cloned for testing has no masks itself, but shares the training one's scope.
+        present = programs.parameters(program)
+        held = {
+            n for n in choices if mask_key(n) in present or programs.stored(mask_key(n)) is not None
+        }
+        if request.with_mask:
+            _check_masks(program, {name: weights[name] for name in choices}, held)
         registry.warn_of_unmatched(name for name, picked in exclusions.items() if not picked)
         if reasons:
             lines = [f"{name}: {reason}" for name, reason in reasons.items()]
@@ -70,21 +75,19 @@ def _values_of(name: str) -> Tensor:
     return values
 
 
-def _with_masks(program: Any, weights: Mapping[str, ProgramWeight]) -> set[str]:
-    """The weights that have masks. Raise if training would make one of them dense again."""
-    # A program cloned for testing has no masks itself, but shares the training program's scope.
-    present = programs.parameters(program)
-    held = {
-        n for n in weights if mask_key(n) in present or programs.stored(mask_key(n)) is not None
-    }
-    loose = [name for name, weight in weights.items() if weight.escapes]
-    if loose or not (held or has_updates(program)):
+def _check_masks(program: Any, weights: Mapping[str, ProgramWeight], held: set[str]) -> None:
+    if has_updates(program):
+        loose = [name for name, weight in weights.items() if weight.escapes]
+    else:
+        loose = [
+            n for n, w in weights.items() if programs.is_trainable(w.variable) and n not in held
+        ]
+    if loose:
         raise RuntimeError(
-            f'no mask follows the update of "{next(iter(loose or weights))}", so training would '
+            f'no mask follows the update of "{loose[0]}", so training would '
             "make it dense again. First call asp.decorate(optimizer).minimize(loss) on the "
             "outermost optimizer, with the same exclusions; or pass with_mask=False for inference"
         )
-    return held
 
 
 def _choose(name: str, weight: ProgramWeight, values: Tensor, request: Request) -> Choice:
