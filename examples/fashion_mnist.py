@@ -1,4 +1,4 @@
-"""The main job on Fashion-MNIST (Zalando Research). It takes some minutes on a CPU."""
+"""The main job on Fashion-MNIST (Zalando Research). It takes about half an hour on one core."""
 
 from __future__ import annotations
 
@@ -40,8 +40,8 @@ def load(folder: Path | None, mode: str) -> Data:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="folder of the idx files; else Paddle downloads")
-    parser.add_argument("--epochs", type=int, default=3, help="dense epochs before pruning")
-    parser.add_argument("--extra-epochs", type=int, default=3, help="epochs of fine-tuning")
+    parser.add_argument("--epochs", type=int, default=8, help="dense epochs before pruning")
+    parser.add_argument("--extra-epochs", type=int, default=4, help="epochs of fine-tuning")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default="out/fashion", help="prefix of the saved files")
     args = parser.parse_args()
