@@ -20,7 +20,7 @@ class _Guarded(OrderedDict[str, Any]):
     """A sparse layer's table of parameters or of buffers, where masked entries stay in place."""
 
     def __init__(self, *args: Any) -> None:
-        self.fixed: set[str] = set()
+        self.bindings: dict[str, Binding] = {}  # by the name of their entry in this table
         super().__init__(*args)
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -33,7 +33,7 @@ class _Guarded(OrderedDict[str, Any]):
         super().__delitem__(name)
 
     def _check_free(self, name: str) -> None:
-        if name in self.fixed:
+        if name in self.bindings:
             raise RuntimeError(
                 f'replacing or removing "{name}" would lose its mask; write new values with '
                 f"{name}.set_value(...), or call finalize(layer) first and sparsify it afterwards"
@@ -48,16 +48,11 @@ class _MaskedParameters(_Guarded):
     `to_static`, and an exception would leave the swap in place.
     """
 
-    def __init__(self, *args: Any) -> None:
-        self.bindings: dict[str, Binding] = {}
-        super().__init__(*args)
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, binding in state["bindings"].items():
             self.hold(name, binding)
 
     def hold(self, name: str, binding: Binding) -> None:
-        self.fixed.add(name)
         self.bindings[name] = binding
         binding.holders[id(self)] = self
 
@@ -69,10 +64,6 @@ class _MaskedParameters(_Guarded):
 
 class _MaskBuffers(_Guarded):
     """The table of buffers, which Paddle's wrappers list just before they broadcast them."""
-
-    def __init__(self, *args: Any) -> None:
-        self.bindings: dict[str, Binding] = {}
-        super().__init__(*args)
 
     def items(self) -> Any:
         # A user may mark a weight as local to its rank at any time up to then.
@@ -102,11 +93,10 @@ def attach(layer: nn.Layer, name: str, binding: Binding) -> None:
     parameters, buffers = _paddle.own_parameters(layer), _paddle.own_buffers(layer)
     if not (isinstance(parameters, _MaskedParameters) and isinstance(buffers, _MaskBuffers)):
         parameters, buffers = _MaskedParameters(parameters), _MaskBuffers(buffers)
-        buffers.bindings = parameters.bindings
         _paddle.set_tables(layer, parameters, buffers)
     parameters.hold(name, binding)
     buffers[mask_name(name)] = binding.mask
-    buffers.fixed.add(mask_name(name))
+    buffers.bindings[mask_name(name)] = binding
     _paddle.set_pre_hook(layer, _mask_before_forward)
 
 

@@ -95,18 +95,17 @@ def layouts_of(layer: nn.Layer) -> dict[str, Layout]:
     }
 
 
-def is_registered(layer: nn.Layer, name: str) -> bool:
-    """Whether `register_layer` has named this weight."""
-    return any(name in _registered.get(cls, ()) for cls in type(layer).__mro__)
+def registered_names(layer: nn.Layer) -> list[str]:
+    """The weights that `register_layer` has named for this layer's type."""
+    return [name for cls in type(layer).__mro__ for name in _registered.get(cls, ())]
 
 
 def missing_weights(layer: nn.Layer) -> list[str]:
     """Names registered for this layer's type that are no parameter of it, probably misspelt."""
-    names = [name for cls in type(layer).__mro__ for name in _registered.get(cls, ())]
     parameters = _paddle.own_parameters(layer)
     return [
         name
-        for name in names
+        for name in registered_names(layer)
         # An optional weight may be None.
         if name not in parameters
         and getattr(layer, name, True) is not None

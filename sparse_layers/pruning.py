@@ -137,17 +137,14 @@ def choose_masks(plan: Plan, method: Method) -> dict[Weight, Choice]:
 
 
 def _candidate(weight: Weight, method: Method) -> Candidate:
-    def values() -> Tensor:
-        return weight.binding.unpruned_values() if weight.binding else weight.tensor
-
     def scores() -> Tensor:
         try:
-            return method(weight.tensor, values())
+            return method(weight.tensor, weight.values())
         except BadScores as error:
             raise ValueError(f"{weight}: {error}") from None
 
     assert weight.main_use.layout is not None
-    return Candidate(weight.main_use.layout, values, scores)
+    return Candidate(weight.main_use.layout, weight.values, scores)
 
 
 def _bind(plan: Plan, choices: dict[Weight, Choice]) -> None:

@@ -61,6 +61,10 @@ class Weight:
     def binding(self) -> Binding | None:
         return binding_of(self.tensor)
 
+    def values(self) -> Tensor:
+        """The values to prune, with any put back that a load has only just zeroed."""
+        return self.binding.unpruned_values() if self.binding else self.tensor
+
     def obstacle(self) -> str | None:
         """Say why no pattern can apply to this weight, if none can."""
         for use in self.uses:

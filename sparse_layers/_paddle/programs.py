@@ -11,7 +11,7 @@ from paddle import Tensor, _C_ops, static
 from paddle.base import core, framework
 from paddle.distributed.passes import pass_base
 
-from . import live_instances
+from . import alias, live_instances
 
 _OPTIMIZE = core.op_proto_and_checker_maker.OpRole.Optimize
 _PIR_SOURCES = ("builtin.parameter", "pd_op.data")
@@ -188,9 +188,7 @@ def stored(name: str) -> Tensor | None:
     variable = static.global_scope().find_var(name)
     if variable is None or not variable.get_tensor()._is_initialized():
         return None
-    tensor = Tensor()
-    tensor.get_tensor()._share_data_with(variable.get_tensor())
-    return tensor
+    return alias(variable)
 
 
 def store(name: str, values: Tensor) -> None:

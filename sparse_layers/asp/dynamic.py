@@ -6,15 +6,13 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import paddle
 from numpy.typing import NDArray
 from paddle import Tensor, nn
 
 from .. import _paddle
 from ..choosing import Choice
 from ..distributed import Replicas
-from ..layer_types import LINEARS, is_registered
+from ..layer_types import LINEARS, registered_names
 from ..layout import Layout
 from ..methods import as_method
 from ..patterns import Unstructured
@@ -22,10 +20,9 @@ from ..planning import Plan, plan_for
 from ..pruning import choose_masks, put_masks_on, uninterrupted
 from ..selection import picked_by
 from ..survey import Place, Weight, places_in, weights_in
-from ..tensors import array_dtype, widened
-from ..zeroing import erase
+from ..tensors import widened
 from . import registry
-from .request import Request
+from .request import Request, returned_mask, write_pruned
 
 # Set on a Parameter that was pruned with `with_mask=False`, whose zeros are free to change.
 UNMASKED = "_sparse_layers_unmasked"
@@ -75,7 +72,7 @@ def _was_made_supported(parameter: Tensor) -> bool:
 def _is_supported(weight: Weight) -> bool:
     return _was_made_supported(weight.tensor) or any(
         isinstance(use.place.layer, (*LINEARS, nn.Conv2D))
-        or is_registered(use.place.layer, use.attribute)
+        or use.attribute in registered_names(use.place.layer)
         for use in weight.uses
     )
 
@@ -103,14 +100,15 @@ def prune_layers(model: nn.Layer, request: Request) -> dict[str, NDArray[Any]]:
     registry.warn_of_unmatched(found.unmatched)
 
     masks = {
-        weight.tensor.name: _as_returned(weight, choices.get(weight))
+        weight.tensor.name: returned_mask(weight.tensor, choices.get(weight))
         for weight in found.weights
         if weight not in found.skipped and weight.main_use.layout
     }
     with uninterrupted():
         for weight, choice in list(choices.items()):
             if not (weight.binding or (request.with_mask and not bool(choice.mask.all()))):
-                _write_without_mask(weight.tensor, choices.pop(weight))
+                write_pruned(weight.tensor, choices.pop(weight))
+                setattr(weight.tensor, UNMASKED, True)
                 plan.dense[weight] = "pruned without a mask"
         put_masks_on(Plan([(pattern, list(choices))], plan.dense), choices)
     return masks
@@ -125,25 +123,11 @@ def _ask_functions(
     for weight, function in functions.items():
         tensor, layout = weight.tensor, weight.main_use.layout
         assert layout is not None
-        values = weight.binding.unpruned_values() if weight.binding else tensor
         with _paddle.computing_on(tensor):
-            choice = request.ask(function, tensor.name, values, layout)
+            choice = request.ask(function, tensor.name, weight.values(), layout)
             choices[weight] = replace(
                 choice,
                 mask=replicas.agreed(tensor, choice.mask),
                 values=replicas.agreed(tensor, widened(choice.values)).astype(tensor.dtype),
             )
     return choices
-
-
-def _as_returned(weight: Weight, choice: Choice | None) -> NDArray[Any]:
-    dtype = array_dtype(weight.tensor)
-    return choice.mask.numpy().astype(dtype) if choice else np.ones(weight.tensor.shape, dtype)
-
-
-def _write_without_mask(weight: Tensor, choice: Choice) -> None:
-    with _paddle.computing_on(weight):
-        if choice.values is not None:
-            paddle.assign(choice.values, _paddle.alias(weight))
-        erase(weight, choice.mask)
-    setattr(weight, UNMASKED, True)

@@ -12,7 +12,7 @@ from .._paddle import programs
 from .._paddle.programs import Operator
 from ..layout import Layout
 from . import registry
-from .resuming import mask_key
+from .registry import is_mask_key, mask_key
 
 # For each product, its two factors: the slot, and the attributes that may transpose it.
 _X, _Y = ("x", ("transpose_x", "trans_x")), ("y", ("transpose_y", "trans_y"))
@@ -68,7 +68,7 @@ def weights_of(program: Any) -> dict[str, ProgramWeight]:
     found = {}
     for name, variable in parameters.items():
         shape, added = tuple(variable.shape), registry.added_name(variable)
-        if not name.endswith(mask_key("")) and (added or len(shape) > 1):
+        if not is_mask_key(name) and (added or len(shape) > 1):
             uses = list(_uses((name,), shape, tuple(range(len(shape))), readers))
             layout, reason = _decide(uses, shape, bool(added))
             function = registry.pruning_function(added)

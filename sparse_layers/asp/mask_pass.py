@@ -6,8 +6,7 @@ from typing import Any
 
 from .._paddle import programs
 from .graph import excluded_in, has_updates, weights_of
-from .registry import excluded_names
-from .resuming import mask_key
+from .registry import excluded_names, mask_key
 
 NAME = "sparse_masks"
 

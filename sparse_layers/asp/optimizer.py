@@ -14,6 +14,7 @@ from .. import optimizer as core
 from .._paddle import programs
 from ..binding import binding_of
 from . import mask_pass, resuming
+from .registry import is_mask_key, mask_key
 
 Optimizer = TypeVar("Optimizer")
 
@@ -92,13 +93,13 @@ def _state_dict(state: _State, method: Any, /) -> dict[str, Any]:
     for parameter in core.parameters_of(state.optimizer):
         if binding := binding_of(parameter):
             mask = binding.mask.clone().astype(parameter.dtype)
-            mask.name = resuming.mask_key(parameter.name)
+            mask.name = mask_key(parameter.name)
             saved[mask.name] = mask
     return saved
 
 
 def _set_state_dict(state: _State, method: Any, /, state_dict: Mapping[str, Any]) -> Any:
     choices = resuming.saved_masks(core.parameters_of(state.optimizer), state_dict)
-    result = method({k: v for k, v in state_dict.items() if not k.endswith(resuming.mask_key(""))})
+    result = method({k: v for k, v in state_dict.items() if not is_mask_key(k)})
     resuming.install(choices)
     return result

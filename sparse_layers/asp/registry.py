@@ -1,4 +1,4 @@
-"""The exclusion lists and added layers that ASP's API keeps. They hold names, never models."""
+"""ASP's names: of excluded layers, of added layers and of masks. No model is held here."""
 
 from __future__ import annotations
 
@@ -80,6 +80,15 @@ def _program(program: Any) -> Any:
 
 def excluded_names(program: Any = None) -> list[str]:
     return _excluded.get(_program(program), [])
+
+
+def mask_key(weight_name: str) -> str:
+    """Where Paddle's ASP keeps a mask: in an optimizer's state dict, and in a program."""
+    return f"{weight_name}.asp_mask"
+
+
+def is_mask_key(name: str) -> bool:
+    return name.endswith(mask_key(""))
 
 
 def names_parameter(name: str, parameter_name: str) -> bool:

@@ -1,17 +1,21 @@
-"""What a call of `prune_model` asks for, and the calling of a user's pruning function."""
+"""What a call of `prune_model` asks for, and the steps that eager and static pruning share."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 
 from .. import _paddle
 from ..choosing import Choice
 from ..layout import Layout
 from ..patterns import NM
-from ..tensors import to_array
+from ..tensors import array_dtype, to_array
+from ..zeroing import erase
 from .algorithms import MaskAlgo, pattern_for
 from .registry import PruningFunction
 
@@ -44,3 +48,17 @@ class Request:
                 raise ValueError(f"{where} returned a {label} that is not all finite numbers")
         adjusted = _paddle.copy_beside(values.astype(np.float64), weight).astype(weight.dtype)
         return Choice(layout, self.pattern, _paddle.copy_beside(mask != 0, weight), None, adjusted)
+
+
+def returned_mask(weight: Tensor, choice: Choice | None) -> NDArray[Any]:
+    """A mask as `prune_model` returns it: ones for a weight that it could not prune."""
+    dtype = array_dtype(weight)
+    return choice.mask.numpy().astype(dtype) if choice else np.ones(weight.shape, dtype)
+
+
+def write_pruned(tensor: Tensor, choice: Choice) -> None:
+    """Carry out a choice, in place, on a weight or a master copy that has no binding."""
+    with _paddle.computing_on(tensor):
+        if choice.values is not None:
+            paddle.assign(choice.values.astype(tensor.dtype), _paddle.alias(tensor))
+        erase(tensor, choice.mask)

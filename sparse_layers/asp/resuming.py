@@ -21,18 +21,14 @@ from ..survey import Weight
 from ..tensors import exceeds, magnitude, nonzero
 from . import registry
 from .dynamic import UNMASKED, survey
+from .registry import is_mask_key, mask_key
 
 _EXPECTED = NM(2, 4)
 
 
-def mask_key(weight_name: str) -> str:
-    """Where Paddle's ASP keeps a mask: in an optimizer's state dict, and in a program."""
-    return f"{weight_name}.asp_mask"
-
-
 def saved_masks(parameters: list[Tensor], state: Mapping[str, Any]) -> dict[Weight, Choice]:
     """Read and check the masks that `state` has for these Parameters, changing nothing."""
-    keys = {key for key in state if key.endswith(mask_key(""))}
+    keys = {key for key in state if is_mask_key(key)}
     if not keys:
         return {}
     weights = _prunable(parameters)

@@ -6,8 +6,6 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
@@ -16,12 +14,11 @@ from .._paddle import programs
 from ..choosing import Candidate, Choice, choose
 from ..planning import nothing_to_prune
 from ..pruning import uninterrupted
-from ..tensors import array_dtype, is_finite, magnitude
-from ..zeroing import erase
+from ..tensors import is_finite, magnitude
 from . import registry
 from .graph import ProgramWeight, has_updates, weights_of
-from .request import Request
-from .resuming import mask_key
+from .registry import mask_key
+from .request import Request, returned_mask, write_pruned
 
 
 def prune_program(
@@ -31,18 +28,17 @@ def prune_program(
     excluded = set().union(*exclusions.values())
     wanted = {name: weight for name, weight in weights.items() if name not in excluded}
     reasons = {name: weight.reason for name, weight in wanted.items() if weight.reason}
-    choices, masks = {}, {}
+    choices, tensors = {}, {}
     with _paddle.eager_mode():
         for name, weight in wanted.items():
             if weight.layout is None:
                 continue
-            values = _values_of(name)
+            tensors[name] = _values_of(name)
             if not weight.function and (obstacle := pattern.obstacle(weight.layout)):
                 reasons[name] = obstacle
-                masks[name] = np.ones(values.shape, array_dtype(values))
-                continue
-            choices[name] = _choose(name, weight, values, request)
-            masks[name] = choices[name].mask.numpy().astype(array_dtype(values))
+            else:
+                choices[name] = _choose(name, weight, tensors[name], request)
+        masks = {name: returned_mask(tensor, choices.get(name)) for name, tensor in tensors.items()}
         if not choices:
             why = {name: reasons.get(name, "excluded, or an embedding") for name in weights}
             raise ValueError(nothing_to_prune(why))
@@ -59,7 +55,11 @@ def prune_program(
             warnings.warn("\n  ".join(["these weights stay dense:", *lines]), stacklevel=3)
         with uninterrupted():
             for name, choice in choices.items():
-                _write(name, weights[name], choice, name in held)
+                for target in (tensors[name], *map(programs.stored, weights[name].masters)):
+                    if target is not None:
+                        write_pruned(target, choice)
+                if name in held:
+                    programs.store(mask_key(name), choice.mask.astype(tensors[name].dtype))
     return masks
 
 
@@ -96,14 +96,3 @@ def _choose(name: str, weight: ProgramWeight, values: Tensor, request: Request) 
         return request.ask(weight.function, name, values, weight.layout)
     candidate = Candidate(weight.layout, lambda: values, lambda: magnitude(values))
     return choose(request.pattern, [candidate])[0]
-
-
-def _write(name: str, weight: ProgramWeight, choice: Choice, with_mask: bool) -> None:
-    for target in (programs.stored(key) for key in (name, *weight.masters)):
-        if target is not None:
-            with _paddle.computing_on(target):
-                if choice.values is not None:
-                    paddle.assign(choice.values.astype(target.dtype), target)
-                erase(target, choice.mask)
-    if with_mask:
-        programs.store(mask_key(name), choice.mask.astype(_values_of(name).dtype))
