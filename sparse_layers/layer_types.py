@@ -27,6 +27,8 @@ LINEARS: tuple[type[nn.Layer], ...] = (
     *parallel.LINEARS,
 )
 EMBEDDINGS = (nn.Embedding, parallel.EMBEDDING)
+TIED = "tied to an embedding"
+LOOKED_UP = "embedding table: looked up, not multiplied"
 _FEWEST_CHANNELS = 4
 
 
@@ -127,7 +129,7 @@ def why_unsupported(layer: nn.Layer, name: str) -> str:
     if _source_of(layer, name):
         return "reparametrised by weight_norm or spectral_norm; remove that first"
     if isinstance(layer, EMBEDDINGS):
-        return "embedding table: looked up, not multiplied"
+        return LOOKED_UP
     if isinstance(layer, nn.RNNCellBase):
         return "recurrent cell; register_layer can add its type"
     if isinstance(layer, paddle.jit.TranslatedLayer):

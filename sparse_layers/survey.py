@@ -11,7 +11,7 @@ from paddle import Tensor, nn
 from . import _paddle
 from ._paddle import parallel
 from .binding import Binding, binding_of
-from .layer_types import EMBEDDINGS, layouts_of, why_spared, why_unmaskable, why_unsupported
+from .layer_types import EMBEDDINGS, TIED, layouts_of, why_spared, why_unmaskable, why_unsupported
 from .layout import Layout
 from .tensors import FLOAT_DTYPES
 
@@ -88,7 +88,7 @@ class Weight:
         """Say why this weight is left dense unless it is forced, if it is."""
         for use in self.uses:
             if isinstance(use.place.layer, EMBEDDINGS) and not use.layout:
-                return "tied to an embedding"
+                return TIED
             if use.layout and (reason := why_spared(use.place.layer, use.layout)):
                 return reason
         return None

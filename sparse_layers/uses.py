@@ -6,22 +6,19 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
-from ._paddle.programs import Operator
+from ._paddle.operators import Operator
 from .layout import Layout
 
-# For each product, its two factors: the slot, and the attributes that may transpose it.
-_X, _Y = ("x", ("transpose_x", "trans_x")), ("y", ("transpose_y", "trans_y"))
-PRODUCTS = {
-    **dict.fromkeys(["matmul", "matmul_v2", "mul", "addmm"], (_X, _Y)),
-    **dict.fromkeys(["fused_gemm_epilogue", "gemm_epilogue"], (_X, _Y)),
-    "fc": (("input", ()), ("w", ())),
-    "linear_v2": (("input", ()), ("weight", ("transpose_weight",))),
+# For each product, its two factors: the slot, and the attribute that may transpose it.
+_X, _Y = ("x", "transpose_x"), ("y", "transpose_y")
+_PRODUCTS = {
+    **dict.fromkeys(["matmul", "mul", "addmm", "fused_gemm_epilogue", "gemm_epilogue"], (_X, _Y)),
+    **dict.fromkeys(["fc", "linear_v2"], (("input", ""), ("weight", "transpose_weight"))),
 }
-CONVOLUTIONS = ("conv2d", "depthwise_conv2d", "conv3d")
-_LOOKUPS = ("embedding", "c_embedding", "lookup_table", "lookup_table_v2")
-# Operators that hand a weight on with its values in place, as AMP's casts do.
-_COPIES = ("cast", "assign", "share_data")
-_TRANSPOSES = ("transpose", "transpose2")
+_CONVOLUTIONS = ("conv2d", "depthwise_conv2d", "conv3d")
+_LOOKUPS = ("embedding", "c_embedding")
+# Operators that hand a weight's values on, as AMP's casts do.
+_COPIES = ("cast", "assign", "share_data", "transpose")
 
 
 @dataclass(frozen=True)
@@ -37,8 +34,8 @@ class Uses:
     def __init__(self, operators: Iterable[Operator]) -> None:
         self._readers = defaultdict(list)
         for operator in operators:
-            for slot, keys in operator.inputs.items():
-                for key in keys:
+            for slot in operator.inputs:
+                for key in operator.keys(slot):
                     self._readers[key].append((slot, operator))
 
     def of(self, key: Hashable, shape: tuple[int, ...]) -> list[Use]:
@@ -49,22 +46,22 @@ class Uses:
     ) -> Iterator[Use]:
         """The uses of a copy of a weight, which has the weight's axes in this order."""
         for slot, operator in self._readers.get(key, ()):
-            kind, attributes, result = operator.kind, operator.attributes, operator.first_output
-            if kind in _COPIES + _TRANSPOSES and slot == "x":
-                order = attributes.get("perm", attributes.get("axis")) or range(len(axes))
+            kind, attributes = operator.kind, operator.attributes
+            if kind in _COPIES and slot == "x":
+                result, order = operator.outputs[0].key, attributes.get("perm") or range(len(axes))
                 # In the old IR a copy may write back to its source.
                 if result not in seen and len(order) == len(axes):
                     seen.add(result)
                     yield from self._follow(result, shape, tuple(axes[i] for i in order), seen)
-            elif kind in PRODUCTS and len(shape) > 1:
-                for is_right, (name, flags) in enumerate(PRODUCTS[kind]):
+            elif kind in _PRODUCTS and len(shape) > 1:
+                for is_right, (name, flag) in enumerate(_PRODUCTS[kind]):
                     if slot == name:
-                        transposed = any(attributes.get(flag) for flag in flags)
+                        transposed = bool(attributes.get(flag))
                         axis = axes[-2 if bool(is_right) != transposed else -1]
                         yield Use(Layout.along(shape, axis))
-            elif kind.removesuffix("_transpose") in CONVOLUTIONS and slot == "filter":
+            elif kind.removesuffix("_transpose") in _CONVOLUTIONS and slot == "filter":
                 if axes == tuple(sorted(axes)):
-                    groups, transposed = attributes["groups"], kind not in CONVOLUTIONS
+                    groups, transposed = attributes["groups"], kind not in _CONVOLUTIONS
                     layout = Layout.convolution(shape, groups, transposed=transposed)
                     yield Use(layout, groups, transposed)
             elif kind in _LOOKUPS:

@@ -10,6 +10,7 @@ import pytest
 from helpers import MLP, PADDLE_3, ROOT, run_python, small_cnn, values, write_behind_masks
 from onnx import helper, numpy_helper
 from paddle import nn
+from paddle.quantization import quanters
 from paddle.static import InputSpec
 from safetensors.numpy import save_file
 
@@ -239,7 +240,7 @@ def test_the_module_runs_as_a_command_and_plots(tmp_path):
 
 
 def test_a_dense_weight_behind_fake_quantisation_is_a_violation(inspect, tmp_path):
-    quanter = paddle.quantization.quanters.FakeQuanterWithAbsMaxObserver()
+    quanter = quanters.FakeQuanterWithAbsMaxObserver()
     config = paddle.quantization.QuantConfig(activation=None, weight=quanter)
     model = paddle.quantization.QAT(config).quantize(
         sl.finalize(sl.sparsify(MLP(), include="head"))

@@ -11,7 +11,7 @@ from paddle import nn
 from paddle.nn import functional as F
 
 import sparse_layers as sl
-from sparse_layers.permutation import flow, search
+from sparse_layers.permutation import rules, search
 
 
 @pytest.fixture(autouse=True)
@@ -209,7 +209,7 @@ def test_channels_are_followed_or_left_alone_with_the_reason(build, reason):
 def test_a_rule_that_is_wrong_is_caught_on_the_example(monkeypatch):
     model = nn.Sequential(nn.Linear(8, 16), Summing(), nn.Linear(16, 8))
     monkeypatch.setitem(
-        flow._RULES, "cumsum", lambda s: flow._broadcast(s.outputs[0], s.inputs["x"])
+        rules._RULES, "cumsum", lambda s: rules._broadcast(s.outputs[0], s.inputs["x"])
     )
     before = snapshot(model)
 

@@ -1,8 +1,8 @@
 """Every private Paddle name and version difference that the library relies on.
 
-The names here cover eager mode and tracing. `programs`, `rewriting` and `steps` cover static
-graphs, `saved` their files, `custom` custom operators, `parallel` fleet, and `threads` the CPU
-libraries.
+The names here cover eager mode and tracing. `operators`, `programs`, `rewriting` and `traces` cover
+static graphs, `saved` their files, `custom` custom operators, `parallel` fleet, and `threads` the
+CPU libraries.
 """
 
 from .instances import live_instances

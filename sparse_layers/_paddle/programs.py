@@ -1,9 +1,8 @@
-"""One view of a static program, whether it is in PIR (Paddle 3) or in the old IR."""
+"""A static program's parameters, masks and scope, in either IR."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -12,19 +11,9 @@ from paddle.base import core, framework
 from paddle.distributed.passes import pass_base
 
 from . import alias, live_instances
+from .operators import PIR_SOURCES, Operator, within
 
 _OPTIMIZE = core.op_proto_and_checker_maker.OpRole.Optimize
-_PIR_SOURCES = ("builtin.parameter", "pd_op.data")
-
-
-@dataclass(frozen=True)
-class Operator:
-    """An operator. Slots are named in lower case, and hold keys that stand for values."""
-
-    kind: str
-    inputs: dict[str, list[Hashable]]
-    first_output: Hashable
-    attributes: dict[str, Any]
 
 
 def is_program(candidate: object) -> bool:
@@ -51,58 +40,18 @@ def is_trainable(parameter: Any) -> bool:
 
 
 def operators(program: Any) -> list[Operator]:
-    """Every operator, nested ones too, in running order. A persistent value's key is its name."""
+    """Every operator, nested ones too, in running order."""
     if _is_pir(program):
-        return [_from_pir(op) for op in nested_operators(program.global_block())]
+        return list(within(program.global_block()))
     # A branch that is still being built belongs to no operator yet.
     open_blocks = [open_block(program)]
     while open_blocks[0].parent_idx >= 0:
         open_blocks.insert(0, program.block(open_blocks[0].parent_idx))
-    return [_from_old_ir(op) for block in open_blocks for op in _old_ir_operators(block)]
+    return [operator for block in open_blocks for operator in within(block)]
 
 
 def _is_pir(program: Any) -> bool:
     return not isinstance(program, framework.Program)
-
-
-def nested_operators(block: Any) -> Iterator[Any]:
-    for op in block.ops:
-        yield op
-        for nested in op.blocks():
-            yield from nested_operators(nested)
-
-
-def _old_ir_operators(block: Any) -> Iterator[Any]:
-    for op in block.ops:
-        yield op
-        if op.has_attr("sub_block"):
-            yield from _old_ir_operators(block.program.block(op._block_attr_id("sub_block")))
-
-
-def _from_pir(op: Any) -> Operator:
-    dialect, _, kind = op.name().partition(".")
-    slots = op.get_input_names() if dialect == "pd_op" and not op.num_regions() else []
-    inputs = {slot: _pir_keys(value) for slot, value in zip(slots, op.operands_source())}
-    output = op.result(0).id if op.num_results() and op.result(0).initialized() else None
-    # A trailing underscore marks the in-place form.
-    return Operator(kind.rstrip("_"), inputs, output, op.attrs() if slots else {})
-
-
-def _pir_keys(value: Any) -> list[Hashable]:
-    if not value.initialized():
-        return []
-    source = value.get_defining_op()
-    if source is not None and source.name() == "builtin.combine":
-        return [key for part in source.operands_source() for key in _pir_keys(part)]
-    named = source is not None and source.name() in _PIR_SOURCES
-    return [value.name if named else value.id]
-
-
-def _from_old_ir(op: Any) -> Operator:
-    inputs = {slot.lower(): op.input(slot) for slot in op.input_names}
-    outputs = op.output("Out") if "Out" in op.output_names else []
-    attributes = {name.lower(): op.attr(name) for name in op.attr_names if name != "sub_block"}
-    return Operator(op.type, inputs, outputs[0] if outputs else None, attributes)
 
 
 def add_mask(main: Any, startup: Any, weight: Any, name: str, masters: list[str]) -> None:
@@ -135,7 +84,7 @@ def open_block(program: Any) -> Any:
 def _persistent(program: Any, name: str) -> Any:
     if not _is_pir(program):
         return program.global_block().var(name)
-    sources = (op for op in program.global_block().ops if op.name() in _PIR_SOURCES)
+    sources = (op for op in program.global_block().ops if op.name() in PIR_SOURCES)
     return next(op.result(0) for op in sources if op.result(0).name == name)
 
 

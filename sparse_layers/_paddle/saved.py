@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from paddle import get_flags
 from paddle.base.proto import framework_pb2 as proto
 
-from .programs import Operator
+from .operators import Operator, Value, from_old_ir, from_pir
 
 PIR, OLD_IR, PARAMS, INFO = ".json", ".pdmodel", ".pdiparams", ".pdiparams.info"
 # By Paddle's numbers for them. bfloat16 and the two float8 types are read as their bits.
@@ -28,7 +28,7 @@ _DENSE_TENSOR = 7
 # PIR's inputs have no names. These are the old IR's, for the operators that may read a weight.
 _SLOTS = {
     "addmm": ("input", "x", "y"),
-    "fc": ("input", "w"),
+    "fc": ("input", "weight"),
     "linear_v2": ("input", "weight"),
     "sparse_layers_product": ("x", "packed"),
 }
@@ -145,7 +145,7 @@ def _read_pir(data: bytes) -> tuple[list[Operator], dict[str, list[int]]]:
     names: dict[int, str] = {}
     operators, shapes = [], {}
     for op in _pir_operators(json.loads(data)["program"]):
-        kind = op["#"].partition(".")[2].rstrip("_")
+        kind = op["#"].partition(".")[2]
         if op["#"] == "p":
             name, result = str(op["A"][3]), op["O"]
         else:
@@ -153,10 +153,11 @@ def _read_pir(data: bytes) -> tuple[list[Operator], dict[str, list[int]]]:
             extra = {item["N"]: _pir_value(item["AT"]) for item in op.get("OA", ())}
             result = op["O"][0] if op["O"] else {"%": None}
             if kind != "data" or extra.get("persistable") != [True]:
-                slots = _SLOTS.get(kind, ("input", "filter") if "conv" in kind else ("x", "y"))
+                usual = ("input", "filter") if "conv" in kind else ("x", "y")
+                slots = _SLOTS.get(kind.rstrip("_"), usual)
                 keys = (names.get(value["%"], value["%"]) for value in op["I"])
-                inputs = {slot: [key] for slot, key in zip(slots, keys)}
-                operators.append(Operator(kind, inputs, result["%"], given))
+                inputs = {slot: [Value(key)] for slot, key in zip(slots, keys)}
+                operators.append(from_pir(kind, inputs, [Value(result["%"])], given))
                 continue
             name = str(given["name"])
         names[result["%"]] = name
@@ -184,12 +185,12 @@ def _read_old_ir(data: bytes) -> tuple[list[Operator], dict[str, list[int]]]:
         raise ValueError("it has no operators")
     operators = []
     for op in (op for block in blocks for op in block.ops):
-        inputs = {slot.parameter.lower(): list(slot.arguments) for slot in op.inputs}
-        results = [
-            n for slot in op.outputs if slot.parameter in ("Out", "Y") for n in slot.arguments
-        ]
-        given = {a.name.lower(): list(a.ints) or a.i or a.s or a.b for a in op.attrs}
-        operators.append(Operator(op.type, inputs, results[0] if results else None, given))
+        inputs, outputs = (
+            {slot.parameter: list(map(Value, slot.arguments)) for slot in slots}
+            for slots in (op.inputs, op.outputs)
+        )
+        given = {a.name: list(a.ints) or a.i or a.s or a.b for a in op.attrs}
+        operators.append(from_old_ir(op.type, inputs, outputs, given))
     shapes = {
         variable.name: _old_ir_shape(variable.type)
         for block in blocks

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .._paddle import programs
+from ..layer_types import TIED
 from ..layout import Layout
 from ..uses import Use, Uses
 from . import registry
@@ -33,14 +34,13 @@ def weights_of(program: Any) -> dict[str, ProgramWeight]:
     trainable = {name for name, variable in parameters.items() if programs.is_trainable(variable)}
     escaping: set[Hashable] = set()
     for operator in operators:
-        for key in operator.inputs.get("x", ()):
-            if operator.inputs.get("y") == [mask_key(str(key))]:
+        for key in operator.keys("x"):
+            if operator.keys("y") == [mask_key(str(key))]:
                 escaping.discard(key)
-        for key in operator.inputs.get("param", ()):
+        for key in operator.keys("param"):
             # A pass may have fused the parameters into one buffer.
             escaping |= {key} if key in parameters else trainable
-        copies = operator.inputs.get("master_param") or operator.inputs.get("masterparam", [])
-        for name, master in zip(operator.inputs.get("param", ()), copies):
+        for name, master in zip(operator.keys("param"), operator.keys("master_param")):
             masters[name].append(str(master))
     found = {}
     for name, variable in parameters.items():
@@ -54,7 +54,7 @@ def weights_of(program: Any) -> dict[str, ProgramWeight]:
 
 
 def has_updates(program: Any) -> bool:
-    return any(operator.inputs.get("param") for operator in programs.operators(program))
+    return any("param" in operator.inputs for operator in programs.operators(program))
 
 
 def program_using(variables: Sequence[Any]) -> Any:
@@ -62,8 +62,7 @@ def program_using(variables: Sequence[Any]) -> Any:
     home, names = programs.program_of(variables[0]), {variable.name for variable in variables}
 
     def uses_them(program: Any) -> bool:
-        inputs = (keys for op in programs.operators(program) for keys in op.inputs.values())
-        return any(not names.isdisjoint(keys) for keys in inputs)
+        return any(v.key in names for op in programs.operators(program) for v in op.operands())
 
     if uses_them(home):
         return home
@@ -89,7 +88,7 @@ def _decide(uses: list[Use], shape: Sequence[int], added: bool) -> tuple[Layout 
     if added:
         return next(iter(layouts), None) or registry.assumed_layout(shape), None
     if any(use.layout is None for use in uses):
-        return None, "tied to an embedding" if layouts else None
+        return None, TIED if layouts else None
     if any(use.groups is None or (len(shape) == 4 and not use.transposed) for use in uses):
         return layouts.pop(), None
     return None, "not used by a matrix product or conv2d; add_supported_layer adds it"

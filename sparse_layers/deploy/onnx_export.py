@@ -34,7 +34,7 @@ def convert(prefix: Path) -> Path:
         raise ValueError("one ONNX file holds at most 2 GB; export a saved program instead")
     operators = saved.read(sources[0]).operators
     for operator in operators:
-        order = operator.attributes.get("data_format") or operator.attributes.get("data_layout")
+        order = operator.attributes.get("data_format")
         if operator.kind == "batch_norm" and order in ("NHWC", "NDHWC"):
             raise ValueError(
                 "paddle2onnx would convert a channels-last BatchNorm wrongly; use channels first"

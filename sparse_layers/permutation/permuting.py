@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .. import _paddle
-from .._paddle.steps import trace
+from .._paddle.traces import trace
 from ..bitmaps import Array
 from ..calling import arguments_of, as_tensors, largest, outputs_on
 from ..copying import inference_copy, kept_from_running

@@ -38,7 +38,7 @@ class KernelChoice:
 
 
 def report(model: nn.Layer, example: Any = None) -> Report:
-    """Measure every weight of `model`, and check the stored values afigurest masks and patterns.
+    """Measure every weight of `model`, and check the stored values against masks and patterns.
 
     Args:
         model: Any `paddle.nn.Layer`, sparse or not.

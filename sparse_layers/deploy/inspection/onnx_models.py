@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._paddle.programs import Operator
+from ..._paddle.operators import Operator, Value
 from ..._paddle.saved import Program
 from ...bitmaps import Array
 from ...extras import imported
@@ -59,9 +59,9 @@ def _array(tensor: Any) -> Array:
 def _operator(node: Any) -> Operator:
     kind, *slots = _KINDS.get(node.op_type, (node.op_type,))
     given = attributes_of(node) if slots else {}
-    attributes = {"trans_x": given.get("transA"), "trans_y": given.get("transB")}
+    attributes = {"transpose_x": given.get("transA"), "transpose_y": given.get("transB")}
     attributes["groups"] = given.get("group", 1)
     if kind == "transpose":
         attributes["perm"] = given.get("perm", [1, 0])
-    inputs = {slot: [name] for slot, name in zip(slots, node.input)}
-    return Operator(kind, inputs, next(iter(node.output), None), attributes)
+    inputs = {slot: [Value(name)] for slot, name in zip(slots, node.input)}
+    return Operator(kind, inputs, list(map(Value, node.output)), attributes)

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from ..._paddle import saved
-from ..._paddle.programs import Operator
+from ..._paddle.operators import Operator
 from ...bitmaps import Array
-from ...layer_types import why_convolution_spared
+from ...layer_types import LOOKED_UP, TIED, why_convolution_spared
 from ...layout import Layout
 from ...uses import Use, Uses
 from ..kernels import packing
@@ -19,8 +19,7 @@ from . import pickles
 from .stored import Stored, is_weight, support_of
 
 # These leave a weight's zeros where they are. Conv1D gives its weight a last axis of one.
-_SAME_ZEROS = ("cast", "assign", "unsqueeze", "unsqueeze2", "quantize_linear", "dequantize_linear")
-_MULTIPLIES = ("multiply", "elementwise_mul")
+_SAME_ZEROS = ("cast", "assign", "unsqueeze", "quantize_linear", "dequantize_linear")
 
 
 def read_saved(path: Path) -> list[Stored]:
@@ -34,7 +33,7 @@ def read_saved(path: Path) -> list[Stored]:
 def weights_of(program: saved.Program, keys: dict[str, str]) -> list[Stored]:
     operators, masks = _without_masking(program)
     uses, found = Uses(operators), []
-    read = (key for op in program.operators for slot in op.inputs.values() for key in slot)
+    read = (value.key for operator in program.operators for value in operator.operands())
     for name in dict.fromkeys([*(k for k in read if isinstance(k, str)), *program.tensors]):
         array, names = program.tensors.get(name), (keys.get(name, name), name)
         if array is None or name in masks.values():
@@ -76,21 +75,21 @@ def _without_masking(program: saved.Program) -> tuple[list[Operator], dict[str, 
     sources: dict[Hashable, str] = {name: name for name in program.tensors}
     operators, masks = [], dict[str, str]()
     for operator in program.operators:
-        slots = [operator.inputs.get(slot) or [None] for slot in ("x", "y")]
-        factors = [sources.get(keys[0]) for keys in slots]
+        x, y = (next(iter(operator.inputs.get(slot, ())), None) for slot in ("x", "y"))
+        factors = [sources.get(value.key) if value else None for value in (x, y)]
         quantises = operator.kind.startswith("fake_") and "quantize" in operator.kind
-        weight = slots[0] if quantises or operator.kind in _SAME_ZEROS else None
-        if operator.kind in _MULTIPLIES:
-            for keys, name, mask in zip(slots, factors, reversed(factors)):
+        weight = x if quantises or operator.kind in _SAME_ZEROS else None
+        if operator.kind == "multiply":
+            for value, name, mask in zip((x, y), factors, reversed(factors)):
                 if name and mask and _is_mask(program.tensors[mask], program.tensors[name]):
-                    weight, masks[name] = keys, mask
+                    weight, masks[name] = value, mask
                     break
         if weight is None:
             operators.append(operator)
             continue
-        operators.append(Operator("assign", {"x": weight}, operator.first_output, {}))
-        if weight[0] in sources:
-            sources[operator.first_output] = sources[weight[0]]
+        operators.append(Operator("assign", {"x": [weight]}, operator.outputs, {}))
+        if weight.key in sources:
+            sources[operator.outputs[0].key] = sources[weight.key]
     return operators, masks
 
 
@@ -102,6 +101,6 @@ def _is_mask(mask: Array, weight: Array) -> bool:
 def _why_spared(uses: list[Use]) -> str | None:
     if any(use.layout is None for use in uses):
         tied = any(use.layout for use in uses)
-        return "tied to an embedding" if tied else "embedding table: looked up, not multiplied"
+        return TIED if tied else LOOKED_UP
     reasons = (why_convolution_spared(u.layout, u.groups) for u in uses if u.layout and u.groups)
     return next(filter(None, reasons), None)

@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 
 from ... import _paddle
 from ..._paddle import custom
-from ..._paddle.rewriting import is_value
+from ..._paddle.operators import is_value
 from ...layer_types import layouts_of
 from . import packing, product
 from .building import load_kernels

@@ -1,0 +1,181 @@
+"""One view of an operator, whether it is in PIR (Paddle 3), in the old IR or in a file."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import paddle
+from paddle.base import framework
+
+PIR_SOURCES = ("builtin.parameter", "pd_op.data")
+
+_OLD_IR_KINDS = {
+    **{f"elementwise_{old}": new for old, new in [("sub", "subtract"), ("mul", "multiply")]},
+    **{f"elementwise_{old}": new for old, new in [("div", "divide"), ("add", "add")]},
+    **{f"elementwise_{name}": f"{name}imum" for name in ("max", "min")},
+    **{f"reduce_{name}": name for name in ("sum", "mean", "max", "min")},
+    **{f"{name}2": name for name in ("reshape", "transpose", "squeeze", "unsqueeze")},
+    **{f"hard_{name}": f"hard{name}" for name in ("swish", "sigmoid")},
+    **dict.fromkeys(["lookup_table", "lookup_table_v2"], "embedding"),
+    "fill_constant": "full",
+    "fill_any_like": "full_like",
+    "flatten_contiguous_range": "flatten",
+}
+_OLD_IR_MAIN_OUTPUTS = ("Out", "Y", "Output")
+_OLD_IR_ATTRIBUTES = {"dim": "axis", "dropout_implementation": "mode"}
+# Some of PIR's operators have kept these spellings too.
+_SLOTS = {"w": "weight", "masterparam": "master_param"}
+_ATTRIBUTES = {"data_layout": "data_format", "trans_x": "transpose_x", "trans_y": "transpose_y"}
+
+
+@dataclass(frozen=True)
+class Value:
+    """What an operator reads or writes. A file gives the key alone."""
+
+    key: Hashable  # a stored value's is its name
+    shape: tuple[int, ...] = ()
+    live: Any = field(default=None, compare=False, repr=False)  # Paddle's own object
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """An operator, under PIR's names.
+
+    Attributes:
+        inputs: The slots that are in use, in lower case. Where PIR has no names for them, as for a
+            custom operator, they go by their positions.
+        outputs: The main one first.
+        overwrites: Whether it may change a value that existed before it.
+        live: Paddle's own object, unless it is from a file.
+    """
+
+    kind: str
+    inputs: dict[str, list[Value]]
+    outputs: list[Value]
+    attributes: dict[str, Any]
+    overwrites: bool = False
+    live: Any = None
+
+    def keys(self, slot: str) -> list[Hashable]:
+        return [value.key for value in self.inputs.get(slot, ())]
+
+    def operands(self) -> list[Value]:
+        return [value for values in self.inputs.values() for value in values]
+
+
+def is_value(candidate: object) -> bool:
+    return _is_of_old_ir(candidate) or isinstance(candidate, paddle.pir.Value)
+
+
+def _is_of_old_ir(value: object) -> bool:
+    # In eager mode, 2.6's `isinstance` would ask whether it is a tensor.
+    return issubclass(type(value), framework.Variable)
+
+
+def key_of(live: Any) -> Hashable:
+    """What identifies a value; `==` on one would add an operator to the program."""
+    return live.name if _is_of_old_ir(live) or _maker_of(live) in PIR_SOURCES else live.id
+
+
+def value_of(live: Any) -> Value:
+    if _is_of_old_ir(live):
+        has_shape = live.type.name in ("LOD_TENSOR", "DENSE_TENSOR")
+    else:
+        has_shape = live.is_dense_tensor_type()
+    return Value(key_of(live), tuple(live.shape) if has_shape else (), live)
+
+
+def in_block(block: Any) -> list[Operator]:
+    """A block's own operators, in running order."""
+    if not isinstance(block, framework.Block):
+        return [_from_live_pir(op) for op in block.ops]
+    seen: set[str] = set()
+    return [_from_live_old_ir(op, seen) for op in block.ops]
+
+
+def within(block: Any) -> Iterator[Operator]:
+    """A block's operators, each followed by those in its branches and loops."""
+    for operator in in_block(block):
+        yield operator
+        op = operator.live
+        if not isinstance(block, framework.Block):
+            inner = op.blocks()
+        else:
+            numbers = [op._block_attr_id("sub_block")] if op.has_attr("sub_block") else []
+            numbers += op._blocks_attr_ids("blocks") if op.has_attr("blocks") else []
+            inner = map(block.program.block, numbers)
+        for nested in inner:
+            yield from within(nested)
+
+
+def from_pir(
+    kind: str, inputs: Mapping[str, list[Value]], outputs: list[Value], given: Mapping[str, Any]
+) -> Operator:
+    slots = {_SLOTS.get(slot, slot): values for slot, values in inputs.items() if values}
+    attributes = {_ATTRIBUTES.get(name, name): value for name, value in given.items()}
+    # A trailing underscore marks the in-place form.
+    return Operator(kind.rstrip("_"), slots, outputs, attributes, overwrites=kind.endswith("_"))
+
+
+def from_old_ir(
+    kind: str,
+    inputs: Mapping[str, list[Value]],
+    outputs: Mapping[str, list[Value]],
+    given: Mapping[str, Any],
+) -> Operator:
+    kind = _OLD_IR_KINDS.get(kind, kind.removesuffix("_v2"))
+    attributes = {_OLD_IR_ATTRIBUTES.get(name, name.lower()): v for name, v in given.items()}
+    if kind == "transpose":
+        attributes["perm"] = attributes["axis"]
+    if attributes.get("reduce_all"):
+        attributes["axis"] = []
+    slots = sorted(outputs, key=lambda slot: slot not in _OLD_IR_MAIN_OUTPUTS)
+    written = [value for slot in slots for value in outputs[slot]]
+    # A norm lists its stored statistics as outputs, unchanged in eval mode.
+    read = {value.key for values in inputs.values() for value in values}
+    results = [*written[:1], *(value for value in written[1:] if value.key not in read)]
+    return from_pir(kind, {slot.lower(): v for slot, v in inputs.items()}, results, attributes)
+
+
+def _from_live_pir(op: Any) -> Operator:
+    dialect, _, kind = op.name().partition(".")
+    is_plain = dialect in ("pd_op", "custom_op") and not op.num_regions()
+    operands = op.operands_source()
+    named = is_plain and dialect == "pd_op"
+    slots = dict(zip(op.get_input_names() if named else map(str, range(len(operands))), operands))
+    given = op.attrs() if is_plain else {}
+    if "axis" in slots and _maker_of(slots["axis"]) == "pd_op.full_int_array":
+        given["axis"] = slots["axis"].get_defining_op().attrs()["value"]
+    inputs = {slot: _parts_of(live) for slot, live in slots.items()}
+    found = from_pir(kind, inputs, [value_of(v) for v in op.results() if v.initialized()], given)
+    return replace(found, overwrites=found.overwrites or bool(op.num_regions()), live=op)
+
+
+def _parts_of(live: Any) -> list[Value]:
+    if _maker_of(live) == "builtin.combine":
+        return [v for part in live.get_defining_op().operands_source() for v in _parts_of(part)]
+    return [value_of(live)] if live.initialized() else []
+
+
+def _maker_of(live: Any) -> str | None:
+    source = live.get_defining_op() if live.initialized() else None
+    return None if source is None else source.name()
+
+
+def _from_live_old_ir(op: Any, seen: set[str]) -> Operator:
+    def value(name: str) -> Value:
+        variable = op.block._find_var_recursive(name)
+        return Value(name) if variable is None else value_of(variable)
+
+    found = from_old_ir(
+        op.type,
+        {slot: list(map(value, op.input(slot))) for slot in op.input_names},
+        {slot: list(map(value, op.output(slot))) for slot in op.output_names},
+        {name: op.attr(name) for name in op.attr_names if "block" not in name},
+    )
+    seen.update(op.input_arg_names)
+    overwrites = op.has_attr("sub_block") or not seen.isdisjoint(op.output_arg_names)
+    seen.update(op.output_arg_names)
+    return replace(found, overwrites=overwrites, live=op)

@@ -1,0 +1,52 @@
+"""Tracing a model into a flat list of operators, in either IR."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddle.base import framework
+
+from . import cleaning_up_failed_trace
+from .operators import Operator, Value, is_value, key_of, value_of, within
+
+
+@dataclass(frozen=True)
+class Trace:
+    operators: list[Operator]
+    stored: dict[Hashable, str]  # the tensor's name, for each value that is a parameter or a buffer
+    results: list[Value]
+    program: Any
+
+
+class _Caller(nn.Layer):
+    """The outermost layer's hooks are not traced, so the model must not be that."""
+
+    def __init__(self, model: nn.Layer) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.model(*args, **kwargs)
+
+
+def trace(model: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+    """This converts `model`, so give it a copy."""
+    run = _Caller(model)
+    run.training = model.training
+    with cleaning_up_failed_trace():
+        traced = paddle.jit.to_static(run, full_graph=True).forward.get_concrete_program(
+            args, kwargs
+        )[0]
+    program = traced.main_program
+    results = [value_of(v) for v in paddle.utils.flatten(traced.outputs) if is_value(v)]
+    stored: dict[Hashable, str]
+    if isinstance(program, framework.Program):
+        stored = {tensor.name: tensor.name for tensor in traced.parameters}
+    else:
+        stored = {key_of(value): tensor.name for tensor, value in zip(*traced.parameters)}
+    # The operators hold Paddle's own, which are freed with the program.
+    return Trace(list(within(program.global_block())), stored, results, program)
