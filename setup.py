@@ -24,7 +24,13 @@ setup(
         "safetensors": ["safetensors>=0.4"],
         "onnx": ["onnx", "paddle2onnx"],
         "plot": ["matplotlib>=3.6"],
-        "examples": ["huggingface_hub", "safetensors", "scikit-learn", "tokenizers<1"],
+        "examples": [
+            "huggingface_hub",
+            "matplotlib>=3.6",
+            "safetensors",
+            "scikit-learn",
+            "tokenizers<1",
+        ],
         "test": [
             "hypothesis",
             "onnxruntime",

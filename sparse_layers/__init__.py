@@ -13,13 +13,13 @@ from . import asp
 from .deploy import accelerate, export, load, load_kernels, save
 from .layer_types import register_layer
 from .layers import SparseConv2D, SparseLinear
+from .masking import finalize
 from .optimizer import decorate
 from .patterns import NM, Block, Unstructured
 from .permutation import find_permutation, permute_channels
 from .pruning import sparsify
 from .reporting import Report, report
 from .schedules import SRSTE, Gradual, RigL
-from .unmasking import finalize
 
 __all__ = [
     "NM",

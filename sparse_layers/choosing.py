@@ -38,11 +38,12 @@ class Choice:
     layout: Layout
     pattern: Pattern  # this weight's part of the pattern that was asked for
     mask: Tensor
-    kept_magnitude: float | None  # None for a mask from elsewhere, which may have any pattern
+    kept_magnitude: float | None  # None if it was not measured
     values: Tensor | None = None  # new values for the weight, if it is adjusted too
     # Or a function that writes all of the weight, zeros included, which saves passes over it.
     fill: Callable[[Tensor], None] | None = None
     fit: Fit | None = None
+    is_foreign: bool = False  # from a file or a user, so `pattern` is only what is expected
 
 
 def choose(pattern: Pattern, candidates: Sequence[Candidate]) -> list[Choice]:

@@ -9,8 +9,8 @@ from paddle import nn
 
 from . import _paddle
 from ._paddle import parallel
+from .masking import finalize
 from .survey import WRAPPED
-from .unmasking import finalize
 
 
 def inference_copy(model: nn.Layer) -> nn.Layer:

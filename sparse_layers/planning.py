@@ -13,6 +13,7 @@ from .layer_types import missing_weights
 from .patterns import Pattern, PatternLike, as_pattern
 from .selection import Selectors, select
 from .survey import Place, Weight, weights_in
+from .table import listed
 from .tensors import is_finite
 
 Patterns = Union[PatternLike, Mapping[Any, Union[PatternLike, None]]]
@@ -132,8 +133,6 @@ def check_room_for_mask(weight: Weight) -> None:
             raise ValueError(f'{use.place} already has an attribute "{name}", which its mask needs')
 
 
-def nothing_to_prune(reasons: Mapping[Any, str], shown: int = 8) -> str:
-    lines = [f"{weight}: {reason}" for weight, reason in list(reasons.items())[:shown]]
-    if len(reasons) > shown:
-        lines.append(f"and {len(reasons) - shown} more")
-    return "\n  ".join(["this call would prune nothing:", *(lines or ["the model has no weights"])])
+def nothing_to_prune(reasons: Mapping[Any, str]) -> str:
+    lines = [f"{weight}: {reason}" for weight, reason in reasons.items()]
+    return "this call would prune nothing:" + listed(lines or ["the model has no weights"])

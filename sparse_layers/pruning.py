@@ -1,30 +1,26 @@
-"""`sparsify`: putting masks on a model."""
+"""`sparsify`: choosing a model's masks."""
 
 from __future__ import annotations
 
-import copy
 import warnings
-from collections.abc import Iterable, Mapping
-from math import prod
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import paddle
 from paddle import Tensor, nn
 
-from . import _paddle, hooks
-from .binding import Binding, Enrolment, Pool
+from . import _paddle
 from .calibration import calibrate
 from .choosing import Candidate, Choice, choose
 from .interrupts import uninterrupted
+from .masking import bind, put_masks_on
 from .methods import BadScores, Method, MethodLike, as_method, solver_for
-from .optimizer import check_optimizer, copy_to_master_weights, decorate, mask_master_weights
+from .optimizer import check_optimizer, copy_to_master_weights, decorate
 from .patterns import Pattern
-from .patterns.dense import Dense
 from .planning import Patterns, Plan, make_plan
-from .schedules import Course, Schedule
+from .schedules import Course, Schedule, enrol
 from .selection import Selectors
 from .survey import Weight, places_in
-from .tensors import count, nonzero
 
 Model = TypeVar("Model", bound=nn.Layer)
 
@@ -85,7 +81,8 @@ def sparsify(
     choices = choose_masks(plan, as_method(None if solver else method))
     biases = calibrate(model, choices, solver, data) if solver else []
     adjusted = [weight.tensor for weight, choice in choices.items() if choice.values is not None]
-    enrolments = _enrolled(plan, choices, Course(schedule, method)) if schedule else {}
+    course = Course(schedule, method) if schedule else None
+    enrolments = enrol(plan, choices, course) if course else {}
     with uninterrupted():
         put_masks_on(plan, choices, enrolments)
         for bias, values in biases:
@@ -93,8 +90,8 @@ def sparsify(
         if optimizer is not None:
             decorate(optimizer)
         copy_to_master_weights([*adjusted, *(bias for bias, _ in biases)])
-    if enrolments and optimizer is not None:
-        next(iter(enrolments.values())).course.warn_if_undriven()
+    if course and optimizer is not None:
+        course.warn_if_undriven()
     return model
 
 
@@ -105,37 +102,10 @@ def _check_schedule(schedule: object, data: object) -> None:
         raise ValueError("data prunes at once and schedule during training; give one of them")
 
 
-def _enrolled(plan: Plan, choices: dict[Weight, Choice], course: Course) -> dict[Weight, Enrolment]:
-    """Each weight's place in a course. `choices` become the masks that the course starts from."""
-    found: dict[Weight, Enrolment] = {}
-    for pattern, weights in plan.groups:
-        target = copy.copy(pattern)  # two keys of a mapping may name one object
-        for weight in weights:
-            choice, binding = choices[weight], weight.binding
-            sparsity = 1 - count(choice.mask) / prod(choice.layout.shape)
-            found[weight] = Enrolment(course, len(found), target, sparsity)
-            if course.schedule.pattern_at(0, target) is None:
-                with _paddle.computing_on(weight.tensor):
-                    mask = nonzero(binding.mask).clone() if binding else Dense().mask(weight.tensor)
-                present = binding and binding.present_pattern()
-                choices[weight] = Choice(choice.layout, present or Dense(), mask, 1.0)
-    return found
-
-
-def put_masks_on(
-    plan: Plan, choices: dict[Weight, Choice], enrolments: Mapping[Weight, Enrolment] | None = None
-) -> None:
-    """Carry out a plan. This cannot be undone, so call it `uninterrupted`. It empties `choices`."""
-    tensors = [weight.tensor for weight in choices]
-    _paddle.forget_traces(tensors)
-    bind(plan, choices, enrolments or {})
-    mask_master_weights(tensors)
-
-
 def sparsify_new(layer: nn.Layer, pattern: Pattern) -> None:
     """`sparsify` for a layer under construction, which has no traces or optimizers to look for."""
     plan = make_plan(places_in(layer), pattern, None, (), ())
-    bind(plan, choose_masks(plan, as_method(None)))
+    bind(plan, choose_masks(plan, as_method(None)), {})
 
 
 def choose_masks(plan: Plan, method: Method) -> dict[Weight, Choice]:
@@ -166,24 +136,3 @@ def _candidate(weight: Weight, method: Method) -> Candidate:
 
     assert weight.main_use.layout is not None
     return Candidate(weight.main_use.layout, weight.values, scores)
-
-
-def bind(
-    plan: Plan, choices: dict[Weight, Choice], enrolments: Mapping[Weight, Enrolment] | None = None
-) -> None:
-    """The part of `put_masks_on` that looks at neither traced programs nor optimizers.
-
-    Without `enrolments`, the weights stay in any schedule that they are in.
-    """
-    for pattern, weights in plan.groups:
-        pool = Pool(pattern) if pattern.ranks_jointly else None
-        for weight in weights:
-            choice = choices.pop(weight)
-            binding = weight.binding or Binding(weight.tensor, choice)
-            if enrolments is not None:
-                binding.enrol(enrolments.get(weight))
-            binding.apply(choice, pool)
-            for use in weight.uses:
-                hooks.attach(use.place.layer, use.attribute, binding)
-    for weight, reason in plan.dense.items():
-        weight.remember_reason(reason)

@@ -46,6 +46,16 @@ def picked_by(selector: Selector, places: list[Place], weights: list[Weight]) ->
     return picked if matched or picked else None
 
 
+def covers(glob: str, key: str) -> bool:
+    """Whether a glob names a state dict's key, its layer or a container around that."""
+    return f"{key}.".startswith(f"{glob}.") or fnmatchcase(f"{key}.", f"{glob}.*")
+
+
+def suggestion(misspelt: str, names: list[str], lister: str) -> str:
+    close = difflib.get_close_matches(misspelt, names, n=1)
+    return f'did you mean "{close[0]}"?' if close else f"{lister} lists the names"
+
+
 def _as_list(selectors: object, argument: str) -> list[Selector]:
     # Containers are iterable layers, and tensors are iterable too.
     single = (str, bytes, nn.Layer, Tensor, Mapping)
@@ -86,7 +96,5 @@ def _no_match(selector: Selector, argument: str, places: list[Place]) -> str:
         return f"{argument}={selector.__name__} matches no layer: the model has none of that class"
     if not isinstance(selector, str):
         return f"{argument} holds a {type(selector).__name__} that is not part of the model"
-    names = [place.name for place in places if place.name]
-    close = difflib.get_close_matches(selector, names, n=1)
-    advice = f'did you mean "{close[0]}"?' if close else "report(model) lists the names"
+    advice = suggestion(selector, [place.name for place in places if place.name], "report(model)")
     return f'{argument}="{selector}" matches no layer; {advice}'

@@ -1,10 +1,10 @@
-"""Tables, as plain text and as HTML."""
+"""Tables and lists for people to read."""
 
 from __future__ import annotations
 
 import html
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 
 def format_table(rows: Sequence[Sequence[str]], right_aligned: Collection[int] = ()) -> str:
@@ -34,6 +34,13 @@ def html_table(rows: Sequence[Sequence[str]], right_aligned: Collection[int], ca
         f'<caption style="caption-side:bottom">{html.escape(caption)}</caption>\n'
         f"<thead>{line(rows[0], 'th')}</thead>\n<tbody>{body}</tbody></table>"
     )
+
+
+def listed(items: Iterable[str], shown: int = 8) -> str:
+    """The first few on lines of their own, to end a message with."""
+    lines = list(items)
+    more = [f"and {len(lines) - shown} more"] if len(lines) > shown else []
+    return "".join(f"\n  {line}" for line in [*lines[:shown], *more])
 
 
 def with_prefix(number: float, unit: str = "") -> str:

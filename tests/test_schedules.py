@@ -375,8 +375,10 @@ def test_shipping_before_the_target_warns(ship, tmp_path):
     late = copy.deepcopy(early)
     train(late, sl.decorate(momentum(late)))
 
-    with pytest.warns(UserWarning, match="has not reached its target.*update 1 of 4"):
-        ship(early, tmp_path / "net")
+    for model in (copy.deepcopy(early), early):
+        with pytest.warns(UserWarning, match="has not reached its target.*update 1 of 4") as caught:
+            ship(model, tmp_path / "net")
+        assert sum("its target" in str(warning.message) for warning in caught) == 1
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*target")
         ship(late, tmp_path / "net")

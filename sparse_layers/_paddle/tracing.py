@@ -37,6 +37,14 @@ def is_saving() -> bool:
     return is_tracing() and ("paddle.jit.api", "save") in callers
 
 
+def is_new_to_trace(thing: object) -> bool:
+    """True once for each object and each program that is recorded."""
+    met = vars(paddle.static.default_main_program()).setdefault("_sparse_layers_met", set())
+    is_new = id(thing) not in met
+    met.add(id(thing))
+    return is_new
+
+
 @contextmanager
 def cleaning_up_failed_trace() -> Iterator[None]:
     """Paddle 3 keeps a failed trace's values under ids that a later one may reuse, and crashes."""

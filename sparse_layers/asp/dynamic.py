@@ -15,10 +15,11 @@ from ..distributed import Replicas
 from ..interrupts import uninterrupted
 from ..layer_types import LINEARS, registered_names
 from ..layout import Layout
+from ..masking import put_masks_on
 from ..methods import as_method
 from ..patterns import Unstructured
 from ..planning import Plan, plan_for
-from ..pruning import choose_masks, put_masks_on
+from ..pruning import choose_masks
 from ..selection import picked_by
 from ..survey import Place, Weight, places_in, weights_in
 from ..tensors import widened

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 from .._paddle import programs
 from ..layer_types import TIED
 from ..layout import Layout
+from ..selection import covers
 from ..uses import Use, Uses
 from . import registry
 from .registry import is_mask_key, mask_key
@@ -76,7 +76,7 @@ def excluded_in(
     parameters = programs.parameters(program)
     return {
         name: {p for p in parameters if registry.names_parameter(name, p)}
-        | {p for key, p in structured.items() if fnmatchcase(f"{key}.", f"{name}.*")}
+        | {p for key, p in structured.items() if covers(name, key)}
         for name in names
     }
 

@@ -47,7 +47,8 @@ class Request:
             if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
                 raise ValueError(f"{where} returned a {label} that is not all finite numbers")
         adjusted = _paddle.copy_beside(values.astype(np.float64), weight).astype(weight.dtype)
-        return Choice(layout, self.pattern, _paddle.copy_beside(mask != 0, weight), None, adjusted)
+        kept = _paddle.copy_beside(mask != 0, weight)
+        return Choice(layout, self.pattern, kept, None, adjusted, is_foreign=True)
 
 
 def returned_mask(weight: Tensor, choice: Choice | None) -> NDArray[Any]:

@@ -14,10 +14,10 @@ from .. import _paddle
 from ..binding import binding_of
 from ..choosing import Choice
 from ..interrupts import uninterrupted
+from ..masking import put_masks_on
 from ..patterns import NM
 from ..patterns.detection import pattern_of
 from ..planning import Plan
-from ..pruning import put_masks_on
 from ..survey import Weight
 from ..tensors import exceeds, magnitude, nonzero
 from . import registry
@@ -48,7 +48,7 @@ def saved_masks(parameters: list[Tensor], state: Mapping[str, Any]) -> dict[Weig
             continue
         layout = layout or registry.assumed_layout(weight.tensor.shape)
         expected = weight.binding.pattern if weight.binding else _EXPECTED
-        choices[weight] = Choice(layout, expected, mask, None)
+        choices[weight] = Choice(layout, expected, mask, None, is_foreign=True)
     return _sparing_loaded_weights(choices)
 
 
@@ -95,7 +95,7 @@ def adopt_zeros(parameters: list[Tensor]) -> None:
     choices = {}
     for weight in _prunable(suspects):
         if (layout := weight.main_use.layout) and (pattern := _own_pattern(weight)):
-            choices[weight] = Choice(layout, pattern, nonzero(weight.tensor), None)
+            choices[weight] = Choice(layout, pattern, nonzero(weight.tensor), None, is_foreign=True)
     if choices:
         example = next(iter(choices)).tensor.name
         warnings.warn(

@@ -49,10 +49,11 @@ class _Calibration:
     def __init__(self, model: nn.Layer, choices: dict[Weight, Choice], solver: Solver) -> None:
         self.choices, self.solver, self.copy = choices, solver, inference_copy(model)
         self.twins = dict(zip(map(id, model.parameters()), self.copy.parameters()))
-        places = places_in(model)
+        layers = {place.layer for place in places_in(model)}
+        holders = Counter(id(p) for each in layers for p in _paddle.own_parameters(each).values())
         order = {key: index for index, key in enumerate(self.twins)}
         self.weights = sorted(choices, key=lambda weight: order[id(weight.tensor)])
-        self.biases = {w: b for w in self.weights if (b := self._own_bias(w, places)) is not None}
+        self.biases = {w: b for w in self.weights if (b := self._own_bias(w, holders)) is not None}
         twin_of = {id(w.tensor): w for w in weights_in(places_in(self.copy))}
         self.layers: dict[nn.Layer, int] = {}
         for number, weight in enumerate(self.weights):
@@ -103,14 +104,12 @@ class _Calibration:
             self.choices[weight] = replace(choice, mask=mask, values=values)
         return [(b, replicas.agreed(b, self.twins[id(b)].detach())) for b in self.biases.values()]
 
-    def _own_bias(self, weight: Weight, places: list[Any]) -> Tensor | None:
+    def _own_bias(self, weight: Weight, holders: Counter[int]) -> Tensor | None:
         """The bias that may be refitted with this weight, if there is one."""
         layer, *others = dict.fromkeys(use.place.layer for use in weight.uses)
         bias = _paddle.own_parameters(layer).get("bias")
         if bias is None or others or not (self.solver.follows_dense_model and is_plain(layer)):
             return None
-        layers = {place.layer for place in places}
-        holders = Counter(id(p) for each in layers for p in _paddle.own_parameters(each).values())
         return bias if holders[id(bias)] == 1 else None
 
     def _gather(

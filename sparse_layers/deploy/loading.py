@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
 from functools import partial
 from typing import TypeVar
 
@@ -12,13 +11,13 @@ from paddle import Tensor, nn
 from .. import _paddle, bitmaps, files
 from ..choosing import Choice
 from ..interrupts import uninterrupted
+from ..masking import bind, take_masks_off
 from ..patterns import Pattern
-from ..patterns.unstructured import Quota
+from ..patterns.unstructured import whole_of
 from ..planning import Plan, check_room_for_mask
-from ..pruning import bind
 from ..survey import Weight, places_in, weights_in
+from ..table import listed
 from ..tensors import dtype_name
-from ..unmasking import take_masks_off
 from . import packed_files
 from .packed_files import Entry
 from .saving import state_without_masks
@@ -54,7 +53,7 @@ def load(model: Model, path: files.PathLike) -> Model:
     entries |= {alias: entries[key] for alias, key in checkpoint.aliases.items()}
     by_id = {id(weight.tensor): weight for weight in weights}
     if faults := _mismatches(entries, state, by_id):
-        raise ValueError(f'"{source}" does not fit this model:{_listed(faults)}')
+        raise ValueError(f'"{source}" does not fit this model:{listed(faults)}')
 
     loaded = {id(tensor): (tensor, entries[key]) for key, tensor in state.items()}
     found = {weight: loaded[key][1] for key, weight in by_id.items() if key in loaded}
@@ -62,9 +61,9 @@ def load(model: Model, path: files.PathLike) -> Model:
     unmasked = [weight for weight in found if weight.binding and weight not in choices]
     if unmasked:
         message = f'"{source}" has these weights dense, so they lose their masks:'
-        warnings.warn(message + _listed(map(str, unmasked)), stacklevel=2)
-    scheduled = [w.binding for w in choices if w.binding and w.binding.enrolment]
-    if any(binding.keeps_pruned_values for binding in scheduled):
+        warnings.warn(message + listed(map(str, unmasked)), stacklevel=2)
+    enrolments = {w: w.binding.enrolment for w in choices if w.binding and w.binding.enrolment}
+    if any(enrolment.course.keeps_pruned_values for enrolment in enrolments.values()):
         warnings.warn(
             "a packed file lacks the values behind its masks, which SRSTE trains on; to resume "
             "exactly, use a state dict from paddle.save",
@@ -75,9 +74,7 @@ def load(model: Model, path: files.PathLike) -> Model:
         take_masks_off(unmasked)
         if fresh := [weight.tensor for weight in choices if not weight.binding]:
             _paddle.forget_traces(fresh)
-        bind(plan, choices)
-        for binding in scheduled:
-            binding.mask_was_loaded = True
+        bind(plan, choices, enrolments)
         for tensor, entry in loaded.values():
             if not entry.pattern:
                 _fill(entry, tensor)
@@ -123,26 +120,22 @@ def _why_no_mask(weight: Weight | None, entry: Entry) -> str | None:
     return None
 
 
-def _listed(lines: Iterable[str], shown: int = 8) -> str:
-    lines = list(lines)
-    more = [f"and {len(lines) - shown} more"] if len(lines) > shown else []
-    return "".join(f"\n  {line}" for line in [*lines[:shown], *more])
-
-
 def _choice(weight: Weight, entry: Entry) -> Choice:
     check_room_for_mask(weight)
     layout = weight.main_use.layout
     assert layout is not None
     assert entry.pattern is not None
     mask = _paddle.copy_beside(entry.flags().reshape(entry.shape), weight.tensor)
-    return Choice(layout, entry.pattern, mask, entry.kept_magnitude, fill=partial(_fill, entry))
+    # A schedule must notice masks from another step than its own.
+    foreign = entry.kept_magnitude is None or bool(weight.binding and weight.binding.enrolment)
+    fill = partial(_fill, entry)
+    return Choice(layout, entry.pattern, mask, entry.kept_magnitude, fill=fill, is_foreign=foreign)
 
 
 def _plan(choices: dict[Weight, Choice]) -> Plan:
     groups: dict[Pattern, list[Weight]] = {}
     for weight, choice in choices.items():
-        whole = choice.pattern.whole if isinstance(choice.pattern, Quota) else choice.pattern
-        groups.setdefault(whole, []).append(weight)
+        groups.setdefault(whole_of(choice.pattern), []).append(weight)
     return Plan(list(groups.items()))
 
 

@@ -12,11 +12,11 @@ from .. import _paddle, bitmaps, files
 from ..bitmaps import Array
 from ..distributed import refuse_stage_3
 from ..extras import require
+from ..masking import warn_if_short
 from ..patterns import Pattern
 from ..patterns.detection import pattern_satisfied
 from ..survey import Weight, places_in, weights_in
 from ..tensors import nonzero
-from ..unmasking import warn_if_short
 from . import packed_files
 from .packed_files import Checkpoint, Entry
 

@@ -9,7 +9,7 @@ from .base import Pattern
 from .block import Block
 from .dense import Dense
 from .nm import NM
-from .unstructured import Quota, Unstructured
+from .unstructured import Quota, Unstructured, whole_of
 
 # These names, and those of the patterns' fields, are part of the packed file format.
 _KINDS: dict[str, type[Any]] = {
@@ -21,7 +21,7 @@ _KINDS: dict[str, type[Any]] = {
 
 
 def to_record(pattern: Pattern) -> dict[str, Any]:
-    whole: Any = pattern.whole if isinstance(pattern, Quota) else pattern
+    whole: Any = whole_of(pattern)
     kind = next(name for name, cls in _KINDS.items() if isinstance(whole, cls))
     return {"kind": kind, **asdict(whole)}
 

@@ -95,6 +95,11 @@ class Quota(Pattern):
         return count(support) <= self.keep
 
 
+def whole_of(pattern: Pattern) -> Pattern:
+    """The pattern that was asked for, given one weight's share of it."""
+    return pattern.whole if isinstance(pattern, Quota) else pattern
+
+
 def _split_erk(shapes: Sequence[Sequence[int]], keep: int) -> list[int]:
     """Share `keep` by the sums of dimensions; a layer that would overflow stays whole."""
     sizes, shares = [prod(shape) for shape in shapes], [sum(shape) for shape in shapes]

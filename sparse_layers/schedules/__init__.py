@@ -2,8 +2,9 @@
 
 from .base import Schedule
 from .course import Course
+from .enrolling import enrol
 from .gradual import Gradual
 from .rigl import RigL
 from .srste import SRSTE
 
-__all__ = ["SRSTE", "Course", "Gradual", "RigL", "Schedule"]
+__all__ = ["SRSTE", "Course", "Gradual", "RigL", "Schedule", "enrol"]

@@ -11,13 +11,11 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from .. import _paddle
 from ..binding import Binding, Enrolment
-from ..choosing import Candidate, Choice, choose
+from ..choosing import Candidate
 from ..methods import MethodLike, as_method
 from ..optimizer import optimizers_of
 from ..patterns import Pattern
-from ..tensors import count, nonzero
 from .base import Schedule
 
 _VERSION = 1
@@ -30,7 +28,8 @@ class Course:
         step: The real updates so far, up to the schedule's last step.
         gradients: Dense gradients that the schedule has kept for this update, by binding id.
         backward_passes: How many gradients each has had for this update, likewise.
-        is_updating: Whether an optimizer has taken charge of the update that is running.
+        is_claimed: Whether an optimizer has taken charge of the update or load that is running.
+        scaler: The GradScaler, once the schedule has needed to find it.
     """
 
     def __init__(self, schedule: Schedule, method: MethodLike) -> None:
@@ -41,10 +40,10 @@ class Course:
     def _reset(self) -> None:
         self.members: weakref.WeakValueDictionary[int, Binding] = weakref.WeakValueDictionary()
         self.gradients: dict[int, Tensor] = {}
-        self.is_updating = self._checked_driver = False
+        self.is_claimed = self._checked_driver = False
         self.backward_passes: Counter[int] = Counter()
         self._updated: set[int] = set()
-        self._scaler: Any = None
+        self.scaler: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy starts empty, and the bindings that are copied with it join.
@@ -105,20 +104,14 @@ class Course:
 
     # What an optimizer asks
 
-    def counts_update_of(self, weights: Container[int]) -> bool:
-        """Whether this begins a new step. Several optimizers may share the weights out."""
-        own = {id(binding) for binding in self.members.values() if id(binding.weight) in weights}
-        is_new = not self._updated or not own.isdisjoint(self._updated)
-        self._updated = own if is_new else own | self._updated
-        return is_new
-
     def before_update(self, optimizer: Any) -> None:
         self.schedule.before_update(self, optimizer)
         self.backward_passes.clear()
 
-    def after_update(self, counts: bool) -> None:
+    def after_update(self, weights: Container[int], skipped: bool) -> None:
+        """`weights` has the ids of those that one optimizer has just updated."""
         try:
-            if counts:
+            if self._begins_step(weights) and not skipped:
                 self._warn_if_restarted()
                 self.step += 1
                 self.schedule.after_update(self)
@@ -144,8 +137,16 @@ class Course:
             )
             warnings.warn(message, stacklevel=4)
 
-    def resume(self, saved: dict[str, Any]) -> None:
-        self.step, self._restored = max(0, min(saved["step"], self.schedule.last_step)), True
+    def resume(self, saved: dict[str, Any] | None) -> None:
+        self._restored = True
+        if saved is None:
+            warnings.warn(
+                f"this checkpoint has no position for the schedule, so it goes on as {self}; to "
+                "resume one, save the state dict of the decorated optimizer that drove it",
+                stacklevel=3,
+            )
+            return
+        self.step = max(0, min(saved["step"], self.schedule.last_step))
         self.gradients.clear()
         self._updated = set()
         for binding in self.bindings():
@@ -153,9 +154,6 @@ class Course:
             if now and now.follows_axes:
                 binding.pattern = now  # which the report tries first on a loaded mask
         self._settle()
-
-    def excuse_restart(self) -> None:
-        self._restored = True
 
     # What a schedule asks
 
@@ -170,33 +168,7 @@ class Course:
         found = (self._enrolment(binding).target for binding in self.bindings())
         return list({id(target): target for target in found}.values())
 
-    def prune(self, target: Pattern, pattern: Pattern) -> None:
-        bindings = self.bindings(target)
-        for binding in bindings:
-            binding.before_forward()  # the update may have moved pruned weights
-        for binding, choice in zip(bindings, choose(pattern, self._candidates(bindings))):
-            # A model that was sparse to begin with keeps its zeros.
-            if count(choice.mask) <= count(nonzero(binding.mask)):
-                binding.remask(choice)
-
-    def follow_weights(self, target: Pattern) -> None:
-        """`prune` for every step: it skips the measurements, each of which would sync a GPU."""
-        bindings = self.bindings(target)
-        candidates = self._candidates(bindings)
-        with _paddle.computing_on(bindings[0].weight):
-            shares = target.allocate([c.layout for c in candidates], [c.scores for c in candidates])
-            for binding, candidate, share in zip(bindings, candidates, shares):
-                mask = share.stored_mask(candidate.scores(), candidate.layout)
-                binding.remask(Choice(candidate.layout, share, mask, None))
-
-    def loss_scale(self, optimizer: Any) -> Tensor | None:
-        """The scale of the GradScaler that runs this update, if one does."""
-        if not _paddle.is_scaled(optimizer):
-            return None
-        self._scaler = self._scaler or _paddle.active_scaler()
-        return _paddle.scale_of(self._scaler) if self._scaler else None
-
-    def _candidates(self, bindings: list[Binding]) -> list[Candidate]:
+    def candidates(self, bindings: list[Binding]) -> list[Candidate]:
         method = as_method(self.method)
 
         def candidate(binding: Binding) -> Candidate:
@@ -205,13 +177,20 @@ class Course:
 
         return list(map(candidate, bindings))
 
+    def _begins_step(self, weights: Container[int]) -> bool:
+        """Several optimizers may share the weights out, and then make one step together."""
+        own = {id(binding) for binding in self.members.values() if id(binding.weight) in weights}
+        is_new = not self._updated or not own.isdisjoint(self._updated)
+        self._updated = own if is_new else own | self._updated
+        return is_new
+
     def _settle(self) -> None:
         if not self.is_running:
             for binding in self.bindings():
                 binding.before_forward()
 
     def _warn_if_restarted(self) -> None:
-        if not self._restored and any(binding.mask_was_loaded for binding in self.bindings()):
+        if not self._restored and any(binding.is_foreign for binding in self.bindings()):
             warnings.warn(
                 f"masks were loaded, but not the position of {self.schedule!r}, which goes on from "
                 f"update {self.step}; load the optimizer's state dict too, after sparsify",

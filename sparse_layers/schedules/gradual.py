@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..binding import Binding
+from ..choosing import choose
 from ..patterns import Pattern
+from ..tensors import count, nonzero
 from .base import Schedule, checked_steps
 from .course import Course
 
@@ -50,4 +53,13 @@ class Gradual(Schedule):
             pattern = self.pattern_at(course.step, target)
             due = course.step == self.end or pattern != self.pattern_at(course.step - 1, target)
             if pattern and due:
-                course.prune(target, pattern)
+                _prune(course, course.bindings(target), pattern)
+
+
+def _prune(course: Course, bindings: list[Binding], pattern: Pattern) -> None:
+    for binding in bindings:
+        binding.before_forward()  # the update may have moved pruned weights
+    for binding, choice in zip(bindings, choose(pattern, course.candidates(bindings))):
+        # A model that was sparse to begin with keeps its zeros.
+        if count(choice.mask) <= count(nonzero(binding.mask)):
+            binding.remask(choice)

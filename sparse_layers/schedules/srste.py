@@ -12,6 +12,8 @@ from paddle import Tensor
 
 from .. import _paddle
 from ..binding import Binding
+from ..choosing import Choice
+from ..patterns import Pattern
 from ..tensors import widened
 from .base import Schedule, checked_steps
 from .course import Course
@@ -63,7 +65,7 @@ class SRSTE(Schedule):
 
     def before_update(self, course: Course, optimizer: Any) -> None:
         """A GradScaler has divided the decay by its scale, which never multiplied it."""
-        scale = course.loss_scale(optimizer)
+        scale = _loss_scale(course, optimizer)
         if scale is None:
             return
         for binding in course.bindings():
@@ -73,7 +75,7 @@ class SRSTE(Schedule):
 
     def after_update(self, course: Course) -> None:
         for target in course.targets():
-            course.follow_weights(target)
+            _follow_weights(course, target)
 
     @staticmethod
     def _decayed(gradient: Tensor, binding: Binding, decay: Tensor | float) -> Tensor:
@@ -84,3 +86,22 @@ class SRSTE(Schedule):
                 gradient if gradient.dtype == total.dtype else gradient.astype(total.dtype)
             )
             return total if total.dtype == gradient.dtype else total.astype(gradient.dtype)
+
+
+def _follow_weights(course: Course, target: Pattern) -> None:
+    """Not by `choose`, each of whose measurements would sync a GPU."""
+    bindings = course.bindings(target)
+    candidates = course.candidates(bindings)
+    with _paddle.computing_on(bindings[0].weight):
+        shares = target.allocate([c.layout for c in candidates], [c.scores for c in candidates])
+        for binding, candidate, share in zip(bindings, candidates, shares):
+            mask = share.stored_mask(candidate.scores(), candidate.layout)
+            binding.remask(Choice(candidate.layout, share, mask, None))
+
+
+def _loss_scale(course: Course, optimizer: Any) -> Tensor | None:
+    """The scale of the GradScaler that runs this update, if one does."""
+    if not _paddle.is_scaled(optimizer):
+        return None
+    course.scaler = course.scaler or _paddle.active_scaler()
+    return _paddle.scale_of(course.scaler) if course.scaler else None

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 import numpy as np
 import paddle
@@ -14,6 +12,7 @@ from ... import plotting
 from ...bitmaps import Array
 from ...patterns import Pattern
 from ...patterns.detection import pattern_satisfied
+from ...selection import covers, suggestion
 from .stored import Stored
 
 
@@ -31,19 +30,13 @@ def examine(weights: list[Stored], required: Pattern | None, globs: Sequence[str
     """Raises ValueError for an exclusion that matches nothing."""
     for glob in globs:
         if not any(_matches(glob, weight) for weight in weights):
-            names = [weight.names[0] for weight in weights]
-            close = difflib.get_close_matches(glob, names, n=1)
-            advice = f'did you mean "{close[0]}"?' if close else "inspect FILE lists the names"
+            advice = suggestion(glob, [weight.names[0] for weight in weights], "inspect FILE")
             raise ValueError(f'--exclude "{glob}" matches no weight; {advice}')
     return [_examine(w, required, any(_matches(glob, w) for glob in globs)) for w in weights]
 
 
 def _matches(glob: str, weight: Stored) -> bool:
-    """A glob names a weight, its layer or a container around that."""
-    return any(
-        f"{name}.".startswith(f"{glob}.") or fnmatchcase(f"{name}.", f"{glob}.*")
-        for name in weight.names
-    )
+    return any(covers(glob, name) for name in weight.names)
 
 
 def _examine(weight: Stored, required: Pattern | None, excluded: bool) -> Finding:

@@ -1,16 +1,49 @@
-"""`finalize`: taking masks off a model."""
+"""Putting chosen masks on a model, and taking them off again."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TypeVar
 
 from paddle import nn
 
 from . import _paddle, hooks
+from .binding import Binding, Enrolment, Pool, courses_of
+from .choosing import Choice
 from .interrupts import uninterrupted
+from .optimizer import mask_master_weights
+from .planning import Plan
 from .survey import Weight, forget_reasons, places_in, weights_in
 
 Model = TypeVar("Model", bound=nn.Layer)
+
+
+def put_masks_on(
+    plan: Plan, choices: dict[Weight, Choice], enrolments: Mapping[Weight, Enrolment] | None = None
+) -> None:
+    """Carry out a plan. This cannot be undone, so call it `uninterrupted`. It empties `choices`.
+
+    A weight that has no place in `enrolments` leaves any schedule that it was in.
+    """
+    tensors = [weight.tensor for weight in choices]
+    _paddle.forget_traces(tensors)
+    bind(plan, choices, enrolments or {})
+    mask_master_weights(tensors)
+
+
+def bind(plan: Plan, choices: dict[Weight, Choice], enrolments: Mapping[Weight, Enrolment]) -> None:
+    """The part of `put_masks_on` that looks at neither traced programs nor optimizers."""
+    for pattern, weights in plan.groups:
+        pool = Pool(pattern) if pattern.ranks_jointly else None
+        for weight in weights:
+            choice = choices.pop(weight)
+            binding = weight.binding or Binding(weight.tensor, choice)
+            binding.enrol(enrolments.get(weight))
+            binding.apply(choice, pool)
+            for use in weight.uses:
+                hooks.attach(use.place.layer, use.attribute, binding)
+    for weight, reason in plan.dense.items():
+        weight.remember_reason(reason)
 
 
 def finalize(model: Model) -> Model:
@@ -40,8 +73,7 @@ def finalize(model: Model) -> Model:
 
 def warn_if_short(weights: list[Weight]) -> None:
     """Warn of each schedule that has not yet brought these weights to their target."""
-    enrolments = (weight.binding.enrolment for weight in weights if weight.binding)
-    for course in dict.fromkeys(enrolment.course for enrolment in enrolments if enrolment):
+    for course in courses_of(weight.binding for weight in weights):
         course.warn_if_short()
 
 

@@ -1,0 +1,104 @@
+"""`set_value` on a masked weight and on its mask, which is all that `set_state_dict` calls."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from .. import _paddle
+from ..choosing import Candidate, Choice, choose
+from ..tensors import exceeds, magnitude, nonzero
+from .pool import Pool
+
+if TYPE_CHECKING:
+    from .holding import Binding
+
+
+class _Override:
+    """An attribute of a Parameter that stays behind when Paddle copies the Parameter."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class SetWeight(_Override):
+    """Keeps the mask if the new value fits it, and otherwise makes one by magnitude."""
+
+    def __init__(self, binding: Binding) -> None:
+        self.binding = binding
+
+    @_paddle.hidden_from_sot
+    def __call__(self, value: Any) -> None:
+        binding, weight = self.binding, self.binding.weight
+        type(weight).set_value(weight, value)
+        binding.unpruned, binding.just_written = None, True
+        with _paddle.computing_on(weight):
+            if exceeds(nonzero(weight), nonzero(binding.mask)):
+                pattern = binding.present_pattern() or binding.pattern
+                (choice,) = choose(pattern, [_by_magnitude(binding)])
+                unpruned = weight.detach().clone().cpu()
+                binding.adopt(choice)
+                binding.unpruned = unpruned
+        if binding.pool is not None:
+            _share_anew(binding.pool)
+
+
+class SetMask(_Override):
+    """Replaces the mask with a given one, of any dtype and pattern."""
+
+    def __init__(self, binding: Binding) -> None:
+        self._binding = weakref.ref(binding)
+        self._mask = weakref.ref(binding.mask)
+
+    @_paddle.hidden_from_sot
+    def __call__(self, value: Any) -> None:
+        binding = self._binding()
+        if binding is None:
+            Tensor.set_value(self._mask(), value)
+        else:
+            mask = _checked_mask(value, binding)
+            choice = Choice(binding.layout, binding.pattern, mask, None, is_foreign=True)
+            binding.apply(choice, binding.pool)
+
+
+def binding_of(weight: object) -> Binding | None:
+    override = getattr(weight, "set_value", None)
+    return override.binding if isinstance(override, SetWeight) else None
+
+
+def _checked_mask(values: Any, binding: Binding) -> Tensor:
+    if not isinstance(values, (Tensor, np.ndarray)):
+        raise TypeError(f"a mask must be a tensor or an array, got {type(values).__name__}")
+    if tuple(values.shape) != binding.layout.shape:
+        raise ValueError(
+            f"a mask of shape {list(values.shape)} does not fit a weight of shape "
+            f"{list(binding.layout.shape)}"
+        )
+    flags = nonzero(values) if isinstance(values, Tensor) else values != 0
+    return _paddle.copy_beside(flags, binding.weight)
+
+
+def _share_anew(pool: Pool) -> None:
+    """Once a checkpoint without masks has filled a whole pool, rank its weights together."""
+    members = list(pool.members.values())
+    if not all(member.just_written for member in members):
+        return
+    if any(member.unpruned is not None for member in members):
+        for member, choice in zip(members, choose(pool.pattern, list(map(_by_magnitude, members)))):
+            member.adopt(choice)
+    for member in members:
+        member.just_written = False
+
+
+def _by_magnitude(binding: Binding) -> Candidate:
+    def scores() -> Tensor:
+        # Raising would leave a checkpoint half loaded. NaN is kept, for the report to find.
+        sizes = magnitude(binding.unpruned_values())
+        return paddle.where(sizes < math.inf, sizes, paddle.full_like(sizes, 1e30))
+
+    return Candidate(binding.layout, binding.unpruned_values, scores)

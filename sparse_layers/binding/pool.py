@@ -1,0 +1,41 @@
+"""Weights that share a global allocation."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from .. import _paddle
+from ..patterns import Pattern
+from ..patterns.unstructured import Quota
+from ..tensors import count, nonzero
+
+if TYPE_CHECKING:
+    from .holding import Binding
+
+
+class Pool:
+    """Weights that were ranked against each other, and are again when all get new values."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.pattern = pattern
+        self.members: weakref.WeakValueDictionary[int, Binding] = weakref.WeakValueDictionary()
+
+    def share_of(self, member: Binding) -> Pattern:
+        """A member's pattern. DataParallel may have broadcast another split of the same total."""
+        own = member.pattern
+        with _paddle.computing_on(member.mask):
+            if isinstance(own, Quota) and own.keep != count(nonzero(member.mask)):
+                quotas = {
+                    m: m.pattern for m in self.members.values() if isinstance(m.pattern, Quota)
+                }
+                kept = {m: count(nonzero(m.mask)) for m in quotas}
+                if sum(kept.values()) == sum(quota.keep for quota in quotas.values()):
+                    for other, quota in quotas.items():
+                        other.pattern = replace(quota, keep=kept[other])
+        return member.pattern
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy starts empty, and the bindings that are copied with it join.
+        return Pool, (self.pattern,)

@@ -1,0 +1,14 @@
+"""An optimizer's side of the masks."""
+
+from .decorating import check_optimizer, decorate, parameters_of, wrap_method
+from .updates import copy_to_master_weights, mask_master_weights, optimizers_of
+
+__all__ = [
+    "check_optimizer",
+    "copy_to_master_weights",
+    "decorate",
+    "mask_master_weights",
+    "optimizers_of",
+    "parameters_of",
+    "wrap_method",
+]

@@ -1,0 +1,70 @@
+"""Schedules' positions, in the state dict of the optimizer that drives them."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+
+from .. import _paddle
+from ..binding import Driven, binding_of, courses_of
+from .updates import Updates, claiming
+
+_KEY = "sparse_layers_schedules"
+
+
+def state_dict(updates: Updates, method: Any, /) -> Any:
+    state, courses = method(), _courses(updates)
+    # As text, which Paddle's writers and checkpoint tools pass on whole.
+    return {**state, _KEY: json.dumps([c.position() for c in courses])} if courses else state
+
+
+def set_state_dict(updates: Updates, method: Any, /, state_dict: Mapping[str, Any]) -> Any:
+    found = _courses(updates)
+    if not found and _KEY in state_dict:
+        warnings.warn(
+            "this checkpoint holds a schedule's position, but the model has no schedule; to resume "
+            "it, call sparsify with the schedule before you load",
+            stacklevel=2,
+        )
+    with claiming(found) as courses:
+        positions = _checked_positions(state_dict, courses)
+        result = method({key: value for key, value in state_dict.items() if key != _KEY})
+    for course, position in zip(courses, positions):
+        course.resume(position)
+    return result
+
+
+def warn_if_lost(optimizer: Any) -> None:
+    """For an optimizer that is about to be decorated."""
+    if _KEY in _paddle.pending_state(optimizer):
+        warnings.warn(
+            "this optimizer's state was loaded before it was decorated, so the schedule's "
+            "position is lost; load it again after sparsify and decorate",
+            stacklevel=3,
+        )
+
+
+def _courses(updates: Updates) -> list[Driven]:
+    weights = updates.weights().values() if paddle.in_dynamic_mode() else ()
+    return courses_of(map(binding_of, weights))
+
+
+def _checked_positions(state_dict: Mapping[str, Any], courses: list[Driven]) -> list[Any]:
+    """One for each course; None if the checkpoint has none."""
+    if not courses or _KEY not in state_dict:
+        return [None] * len(courses)
+    try:
+        positions = list(json.loads(state_dict[_KEY]))
+    except (TypeError, ValueError):
+        raise ValueError(f'the optimizer\'s state is damaged under "{_KEY}"') from None
+    if len(positions) != len(courses):
+        raise ValueError(
+            f"the checkpoint has {len(positions)} schedules, and the model {len(courses)}"
+        )
+    for course, position in zip(courses, positions):
+        course.check_position(position)
+    return positions

@@ -1,0 +1,84 @@
+"""The weights that a decorated optimizer updates, and the optimizers that update a weight."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from .. import _paddle
+from ..binding import Driven, binding_of
+from ..distributed import Sharding
+
+
+class Updates:
+    """The state that an optimizer's wrapped methods share."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+        self.sharding = Sharding(optimizer)
+        self.running: dict[int, Tensor] | None = None  # the weights of the update in progress
+
+    def check_mode(self) -> None:
+        refusal = self.sharding.refusal()
+        if refusal and any(map(binding_of, self.sharding.parameters())):
+            raise RuntimeError(refusal)
+
+    def weights(self, named: Iterable[Tensor] = ()) -> dict[int, Tensor]:
+        """By id: the optimizer's own, and those that a call has named."""
+        return {id(weight): weight for weight in (*self.sharding.parameters(), *named)}
+
+    def mask(self, weights: dict[int, Tensor]) -> None:
+        tables = _paddle.master_weights(self.optimizer)
+        # Backwards, since the last weights to be updated are the likeliest to be in the cache.
+        for weight in reversed(weights.values()):
+            if binding := binding_of(weight):
+                binding.after_update(table[weight.name] for table in tables if weight.name in table)
+
+    def mask_master_weights(self) -> None:
+        if paddle.in_dynamic_mode() and _paddle.master_weights(self.optimizer):
+            self.mask(self.weights())
+
+
+@contextmanager
+def claiming(courses: list[Driven]) -> Iterator[list[Driven]]:
+    """Where two nested optimizers are both decorated, the outer one deals with a schedule."""
+    own = [course for course in courses if not course.is_claimed]
+    try:
+        for course in own:
+            course.is_claimed = True
+        yield own
+    finally:
+        for course in own:
+            course.is_claimed = False
+
+
+def mask_master_weights(weights: Iterable[Tensor]) -> None:
+    """Bring the decorated optimizers that update any of `weights` in line with new masks."""
+    for updates in _updating(weights):
+        updates.mask_master_weights()
+
+
+def copy_to_master_weights(tensors: list[Tensor]) -> None:
+    """Give decorated optimizers' float32 copies new values, or the next update would undo them."""
+    for updates in _updating(tensors):
+        own = updates.weights()
+        for table in _paddle.master_weights(updates.optimizer):
+            for tensor in tensors:
+                master = table.get(tensor.name) if id(tensor) in own else None
+                if master is not None and master.shape == tensor.shape:
+                    paddle.assign(tensor.detach().astype(master.dtype), _paddle.alias(master))
+
+
+def optimizers_of(weights: Iterable[Tensor]) -> list[Any]:
+    """The decorated optimizers that update any of `weights`."""
+    return [updates.optimizer for updates in _updating(weights)]
+
+
+def _updating(weights: Iterable[Tensor]) -> list[Updates]:
+    ids = {id(weight) for weight in weights}
+    found = _paddle.live_instances(Updates) if ids else []
+    return [updates for updates in found if not ids.isdisjoint(updates.weights())]
