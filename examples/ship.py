@@ -24,8 +24,8 @@ def trained(data: job.Data, epochs: int) -> tuple[nn.Layer, nn.Layer]:
     dense = job.small_cnn(side=data.images.shape[-1], conv_bias=False)
     steps = job.steps(data, epochs)
     schedule = sl.Gradual(begin=steps // 10, end=max(1, steps * 6 // 10), every=50)
-    pattern = sl.Unstructured(0.9, allocation="global")
-    sparse = sl.sparsify(copy.deepcopy(dense), pattern, schedule=schedule)
+    # Not global allocation, which spares the convolution, where the time goes.
+    sparse = sl.sparsify(copy.deepcopy(dense), 0.9, exclude="head", schedule=schedule)
     for model in (dense, sparse):
         job.train(model, data, epochs, seed=0)
     return dense, sparse
