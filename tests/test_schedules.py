@@ -306,24 +306,33 @@ def test_the_version_1_position_still_loads():
     assert position(optimizer) == 4
 
 
+@pytest.mark.parametrize("decorate", [sl.decorate, sl.asp.decorate], ids=["core", "asp"])
 @pytest.mark.parametrize("name", CASES)
-def test_model_fit_with_accumulation_counts_updates_and_resumes(name, tmp_path):
+def test_model_fit_with_accumulation_counts_updates_and_resumes(name, decorate, tmp_path):
+    def fit(wrapped):
+        with paddle.utils.unique_name.guard():
+            wrapped.fit(data, batch_size=2, accumulate_grad_batches=3, shuffle=False, verbose=0)
+
     def trainer():
         model, optimizer = started(name, seed=0)
         wrapped = paddle.Model(model)
-        wrapped.prepare(optimizer, nn.MSELoss())
+        wrapped.prepare(decorate(optimizer), nn.MSELoss())
         return wrapped, optimizer
 
     (first, optimizer), (second, resumed) = trainer(), trainer()
     data = paddle.io.TensorDataset([paddle.randn([24, 8]), paddle.randn([24, 4])])
 
-    first.fit(data, batch_size=2, accumulate_grad_batches=3, verbose=0)
+    fit(first)
     first.save(str(tmp_path / "net"))
     second.load(str(tmp_path / "net"))
 
     assert position(optimizer) == position(resumed) == 4
     assert outcome(first.network) == outcome(second.network)
     assert sl.report(second.network).ok
+    fit(first)
+    fit(second)
+    assert position(resumed) == position(optimizer) == (4 if name == "srste-ended" else 8)
+    assert outcome(first.network) == outcome(second.network)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -382,6 +391,38 @@ def test_shipping_before_the_target_warns(ship, tmp_path):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*target")
         ship(late, tmp_path / "net")
+
+
+@pytest.mark.parametrize("schedule", [sl.SRSTE(until=6), sl.RigL(until=6, every=2)], ids=str)
+def test_an_average_is_right_in_a_dense_copy_and_warns_in_a_scheduled_one(schedule, tmp_path):
+    model = MLP()
+    dense = copy.deepcopy(model)
+    _, optimizer = scheduled(schedule, model=model)
+    stale = copy.deepcopy(model)
+
+    for step in range(40):
+        train(model, optimizer, steps=int(step < 8))
+        for average in (dense, stale):
+            for ours, theirs in zip(average.parameters(), model.parameters()):
+                paddle.assign((ours + theirs) / 2, ours)
+
+    assert_close(sl.sparsify(dense)(batch()), mlp_reference(model, batch()))
+    with pytest.warns(UserWarning, match="no update has driven.*EMA"):
+        sl.save(stale, tmp_path / "net")
+
+
+def test_srste_warns_when_it_resumes_from_a_packed_file_that_was_loaded_first(tmp_path):
+    model, optimizer = scheduled(sl.SRSTE(until=9))
+    train(model, optimizer)
+    sl.save(model, tmp_path / "net")
+    _, resumed = scheduled(sl.SRSTE(until=9), model=sl.load(MLP(), tmp_path / "net"))
+    state = {key: value for key, value in optimizer.state_dict().items() if "sparse_layers" in key}
+
+    with pytest.warns(UserWarning, match="without the values behind its masks"):
+        resumed.set_state_dict(state)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        optimizer.set_state_dict(optimizer.state_dict())
 
 
 def test_sparsify_without_a_schedule_ends_it_and_a_scheduled_model_is_freed():
@@ -475,7 +516,7 @@ def test_the_warning_on_shipping_goes_by_the_masks(tmp_path):
         train(fresh, fresh_optimizer, steps=1)
     assert_stored_zeros(fresh)
     model.set_state_dict(early)
-    with pytest.warns(UserWarning, match="has not reached its target"):
+    with pytest.warns(UserWarning, match="has not reached its target.*Load a later checkpoint"):
         sl.save(model, tmp_path / "net")
 
     late = momentum(MLP())

@@ -36,6 +36,7 @@ from .optimizers import (
     pending_state,
     scale_of,
     state_for,
+    untagged,
     was_skipped,
 )
 from .tensors import (
@@ -120,6 +121,7 @@ __all__ = [
     "state_for",
     "tensors_of",
     "torch_style_linears",
+    "untagged",
     "untraced_copy",
     "was_skipped",
     "writing_to",

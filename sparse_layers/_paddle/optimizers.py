@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -60,6 +61,17 @@ def master_weights(optimizer: Any) -> list[Mapping[str, Tensor]]:
 def pending_state(optimizer: Any) -> Mapping[str, Any]:
     """What `set_state_dict` was given, which Paddle keeps for the first update."""
     return vars(optimizer).get("_accumulators_holder") or {}
+
+
+def untagged(entry: Any) -> Any:
+    """An entry of a state dict, with arrays in place of `(name, array)` pairs.
+
+    `paddle.save` writes those when a dict holds text too, and `paddle.Model.load` hands them on.
+    """
+    if isinstance(entry, dict):
+        return {key: untagged(value) for key, value in entry.items()}
+    is_pair = isinstance(entry, tuple) and list(map(type, entry)) == [str, np.ndarray]
+    return entry[1] if is_pair else entry
 
 
 def state_for(optimizer: Any, weight: Tensor) -> list[Tensor]:

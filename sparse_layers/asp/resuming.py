@@ -41,7 +41,8 @@ def saved_masks(parameters: list[Tensor], state: Mapping[str, Any]) -> dict[Weig
             "since their generated names depend on that"
         )
     choices = {}
-    for weight in weights:
+    # Under a schedule the masks are the model's, and putting these on would end it.
+    for weight in (w for w in weights if not (w.binding and w.binding.enrolment)):
         key, layout = mask_key(weight.tensor.name), weight.main_use.layout
         # Paddle's ASP saves ones for a weight that it has not pruned.
         if key not in keys or bool((mask := _checked(key, state[key], weight.tensor)).all()):

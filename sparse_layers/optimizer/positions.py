@@ -32,7 +32,7 @@ def set_state_dict(updates: Updates, method: Any, /, state_dict: Mapping[str, An
         )
     with claiming(found) as courses:
         positions = _checked_positions(state_dict, courses)
-        result = method({key: value for key, value in state_dict.items() if key != _KEY})
+        result = method({key: _paddle.untagged(v) for key, v in state_dict.items() if key != _KEY})
     for course, position in zip(courses, positions):
         course.resume(position)
     return result

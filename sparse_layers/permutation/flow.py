@@ -9,7 +9,7 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 
 from .._paddle.operators import Value
 from .._paddle.traces import Trace
-from .rules import ties_of
+from .rules import name_of, ties_of
 
 Axis = tuple[Hashable, int]
 # These compute nothing, and whoever reads a combined list is shown its parts.
@@ -41,7 +41,7 @@ class Flow:
         ops = [op for op in trace.operators if op.kind not in _DECLARATIONS]
         made = {value.key for op in ops for value in op.outputs}
         for op in ops:
-            covered, kind = set(), f"{op.kind} in place" if op.overwrites else op.kind
+            covered = set()
             for tie in ties_of(op):
                 first, *others = axes = [axes_of(value)[axis] for value, axis in tie]
                 covered.update(axes)
@@ -56,7 +56,7 @@ class Flow:
                     elif not name and value.key not in made:
                         yield axis, "they come from the model's input"
                     elif axis not in covered:
-                        yield axis, f"they pass through {kind}, where order matters"
+                        yield axis, f"they pass through {name_of(op)}, where order matters"
 
     def root(self, axis: Axis) -> Axis:
         """The axis that stands for all that are tied to this one."""

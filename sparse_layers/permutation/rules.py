@@ -20,6 +20,11 @@ def ties_of(op: Operator) -> Ties:
             yield tie
 
 
+def name_of(op: Operator) -> str:
+    """For an operator that pins an axis; a known one may do so only because it writes in place."""
+    return f"{op.kind} in place" if op.overwrites and op.kind in _RULES else op.kind
+
+
 def _first(op: Operator, *slots: str) -> Value:
     return next(op.inputs[slot][0] for slot in slots if slot in op.inputs)
 

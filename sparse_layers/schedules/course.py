@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
+from .. import _paddle
 from ..binding import Binding, Enrolment
 from ..choosing import Candidate
 from ..methods import MethodLike, as_method
 from ..optimizer import optimizers_of
 from ..patterns import Pattern
+from ..tensors import exceeds, nonzero
 from .base import Schedule
 
 _VERSION = 1
@@ -89,16 +91,19 @@ class Course:
 
     def warn_if_short(self) -> None:
         """For a model that is about to be shipped. Its masks may have been loaded from any step."""
-        # In NumPy, since this also runs while `jit.save` traces.
-        masks = [binding.mask.numpy() for binding in self.bindings()]
-        shares = [1 - self._enrolment(binding).sparsity for binding in self.bindings()]
-        excess = sum(np.count_nonzero(m) - round(s * m.size) for m, s in zip(masks, shares))
-        early = any(self.schedule.pattern_at(self.step, t) != t for t in self.targets())
-        # Blocks at an edge are smaller, so a finished mask may keep more than was foreseen.
-        if excess > (0 if early else 0.02 * sum(mask.size for mask in masks)):
+        if self._is_short():
+            way = "Train on with a decorated optimizer"
+            if not self.is_running:
+                way = "Its masks are from an earlier update. Load a later checkpoint"
             warnings.warn(
-                f"the model has not reached its target sparsity: {self}. Train on with a decorated "
-                "optimizer, or call sparsify without a schedule to prune the rest at once",
+                f"the model has not reached its target sparsity: {self}. {way}, or call sparsify "
+                "without a schedule to prune the rest at once",
+                stacklevel=4,
+            )
+        elif not self.step and not any(binding.is_foreign for binding in self.bindings()):
+            warnings.warn(
+                f"no update has driven {self.schedule!r}, so the masks are still its first. Train "
+                "with a decorated optimizer; for an EMA, copy the model before sparsify",
                 stacklevel=4,
             )
 
@@ -153,6 +158,12 @@ class Course:
             now = self.schedule.pattern_at(self.step, self._enrolment(binding).target)
             if now and now.follows_axes:
                 binding.pattern = now  # which the report tries first on a loaded mask
+        if self.step and self.keeps_pruned_values and self._lacks_pruned_values():
+            warnings.warn(
+                f"{self} resumes without the values behind its masks, as after sparse_layers.load; "
+                "to resume exactly, use a state dict from paddle.save",
+                stacklevel=3,
+            )
         self._settle()
 
     # What a schedule asks
@@ -176,6 +187,22 @@ class Course:
             return Candidate(binding.layout, lambda: weight, lambda: method(weight, weight))
 
         return list(map(candidate, bindings))
+
+    def _is_short(self) -> bool:
+        # In NumPy, since this also runs while `jit.save` traces.
+        masks = [binding.mask.numpy() for binding in self.bindings()]
+        shares = [1 - self._enrolment(binding).sparsity for binding in self.bindings()]
+        excess = sum(np.count_nonzero(m) - round(s * m.size) for m, s in zip(masks, shares))
+        early = any(self.schedule.pattern_at(self.step, t) != t for t in self.targets())
+        # Blocks at an edge are smaller, so a finished mask may keep more than was foreseen.
+        return excess > (0 if early else 0.02 * sum(mask.size for mask in masks))
+
+    def _lacks_pruned_values(self) -> bool:
+        for binding in self.bindings():
+            with _paddle.computing_on(binding.weight):
+                if exceeds(nonzero(binding.weight), nonzero(binding.mask)):
+                    return False
+        return True
 
     def _begins_step(self, weights: Container[int]) -> bool:
         """Several optimizers may share the weights out, and then make one step together."""
