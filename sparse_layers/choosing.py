@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Callable
@@ -58,6 +59,14 @@ def choose(pattern: Pattern, candidates: Sequence[Candidate]) -> list[Choice]:
                 sources = [_support_of(candidate) for candidate in candidates]
         shares = pattern.allocate(layouts, sources)
     return [_choose_one(share, candidate) for share, candidate in zip(shares, candidates)]
+
+
+def warn_of_emptied(weight: str, pattern: Pattern) -> None:
+    warnings.warn(
+        f"{pattern} prunes all of {weight}, so no signal passes through it; "
+        "exclude the layer or lower the sparsity",
+        stacklevel=4,
+    )
 
 
 def _support_of(candidate: Candidate) -> ScoreSource:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -11,7 +10,7 @@ from paddle import Tensor, nn
 
 from . import _paddle
 from .calibration import calibrate
-from .choosing import Candidate, Choice, choose
+from .choosing import Candidate, Choice, choose, warn_of_emptied
 from .interrupts import uninterrupted
 from .masking import bind, put_masks_on
 from .methods import BadScores, Method, MethodLike, as_method, solver_for
@@ -83,6 +82,7 @@ def sparsify(
     adjusted = [weight.tensor for weight, choice in choices.items() if choice.values is not None]
     course = Course(schedule, method) if schedule else None
     enrolments = enrol(plan, choices, course) if course else {}
+    _warn_of_empty(choices)  # after `enrol`, since a schedule may start from other masks
     with uninterrupted():
         put_masks_on(plan, choices, enrolments)
         for bias, values in biases:
@@ -105,7 +105,9 @@ def _check_schedule(schedule: object, data: object) -> None:
 def sparsify_new(layer: nn.Layer, pattern: Pattern) -> None:
     """`sparsify` for a layer under construction, which has no traces or optimizers to look for."""
     plan = make_plan(places_in(layer), pattern, None, (), ())
-    bind(plan, choose_masks(plan, as_method(None)), {})
+    choices = choose_masks(plan, as_method(None))
+    _warn_of_empty(choices)
+    bind(plan, choices, {})
 
 
 def choose_masks(plan: Plan, method: Method) -> dict[Weight, Choice]:
@@ -117,14 +119,13 @@ def choose_masks(plan: Plan, method: Method) -> dict[Weight, Choice]:
             "sparsify would prune nothing: the sparsity is too low to remove one weight or block "
             f"from {next(iter(choices))} or any other layer"
         )
+    return choices
+
+
+def _warn_of_empty(choices: dict[Weight, Choice]) -> None:
     for weight, choice in choices.items():
         if not bool(choice.mask.any()):
-            warnings.warn(
-                f"{choice.pattern} prunes all of {weight}, so no signal passes through it; "
-                "exclude the layer or lower the sparsity",
-                stacklevel=3,
-            )
-    return choices
+            warn_of_emptied(str(weight), choice.pattern)
 
 
 def _candidate(weight: Weight, method: Method) -> Candidate:

@@ -98,6 +98,42 @@ def test_gradual_follows_its_cubic_and_never_revives(pattern, begin, length, eve
     assert {layer.pattern for layer in report.layers} == {str(pattern)}
 
 
+def scale(layer, factor):
+    layer.weight.set_value(values(layer.weight).astype("float32") * factor)
+
+
+def still_at_global_half(schedule, head_scale):
+    model = MLP()
+    scale(model.head, head_scale)
+    optimizer = paddle.optimizer.SGD(0.0, parameters=model.parameters())
+    pattern = sl.Unstructured(0.5, allocation="global")
+    return sl.sparsify(model, pattern, optimizer=optimizer, schedule=schedule), optimizer
+
+
+@pytest.mark.filterwarnings("error:.*prunes all of")
+def test_gradual_judges_layers_by_their_trained_weights():
+    model, optimizer = still_at_global_half(sl.Gradual(begin=0, end=2, every=1), head_scale=1e-6)
+    scale(model.head, 1e6)
+
+    train(model, optimizer, steps=2)
+
+    shares = [1 - mask_of(layer).mean() for layer in (model.body, model.head)]
+    assert max(shares) < 1
+    assert [layer.target_sparsity for layer in sl.report(model).layers] == pytest.approx(shares)
+
+
+@pytest.mark.parametrize("schedule", [sl.Gradual(begin=0, end=4, every=1), sl.SRSTE(until=4)])
+def test_a_schedule_that_empties_a_layer_says_so_once(schedule):
+    model, optimizer = still_at_global_half(schedule, head_scale=1)
+    scale(model.head, 1e-6)
+
+    with pytest.warns(UserWarning, match='50% global prunes all of .*"head"') as caught:
+        train(model, optimizer, steps=6)
+
+    assert sum("prunes all of" in str(warning.message) for warning in caught) == 1
+    assert not mask_of(model.head).any()
+
+
 def test_gradual_tightens_nm_one_weight_at_a_time():
     model, optimizer = scheduled(sl.Gradual(begin=0, end=10, every=1), "1:4")
     seen = []

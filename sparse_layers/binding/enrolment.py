@@ -39,7 +39,8 @@ class Enrolment(NamedTuple):
     course: Driven
     number: int
     target: Pattern  # one object for all the weights that are pruned together
-    sparsity: float  # that the target gives this weight
+    sparsity: float  # that the target gives this weight; a forecast, if it ranks jointly
+    name: str  # of the weight, for messages
 
 
 def courses_of(bindings: Iterable[Binding | None]) -> list[Driven]:

@@ -128,8 +128,10 @@ def _examine(weight: Weight) -> LayerReport:
     if binding and binding.fit:
         figures.update(reconstruction_error=binding.fit.error, calibration_note=binding.fit.note)
     if binding and binding.enrolment:
-        course = binding.enrolment.course
-        figures.update(target_sparsity=binding.enrolment.sparsity, schedule=str(course))
+        course, target = binding.enrolment.course, binding.enrolment.sparsity
+        if binding.enrolment.target.ranks_jointly and valid and not course.is_running:
+            target = sparsity  # training has settled each layer's share
+        figures.update(target_sparsity=target, schedule=str(course))
         reason = None if course.is_running and valid else reason
     others = [f"{u.place.name}.{u.attribute}".lstrip(".") for u in weight.uses if u is not use]
     return LayerReport(

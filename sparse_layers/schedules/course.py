@@ -13,7 +13,7 @@ from paddle import Tensor
 
 from .. import _paddle
 from ..binding import Binding, Enrolment
-from ..choosing import Candidate
+from ..choosing import Candidate, warn_of_emptied
 from ..methods import MethodLike, as_method
 from ..optimizer import optimizers_of
 from ..patterns import Pattern
@@ -187,6 +187,10 @@ class Course:
             return Candidate(binding.layout, lambda: weight, lambda: method(weight, weight))
 
         return list(map(candidate, bindings))
+
+    def warn_of_emptied(self, binding: Binding) -> None:
+        enrolment = self._enrolment(binding)
+        warn_of_emptied(enrolment.name, enrolment.target)
 
     def _is_short(self) -> bool:
         # In NumPy, since this also runs while `jit.save` traces.

@@ -23,7 +23,7 @@ def enrol(plan: Plan, choices: dict[Weight, Choice], course: Course) -> dict[Wei
         for weight in weights:
             choice, binding = choices[weight], weight.binding
             sparsity = 1 - count(choice.mask) / prod(choice.layout.shape)
-            found[weight] = Enrolment(course, len(found), target, sparsity)
+            found[weight] = Enrolment(course, len(found), target, sparsity, str(weight))
             if course.schedule.pattern_at(0, target) is None:
                 with _paddle.computing_on(weight.tensor):
                     mask = nonzero(binding.mask).clone() if binding else Dense().mask(weight.tensor)

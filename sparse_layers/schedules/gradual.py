@@ -59,7 +59,13 @@ class Gradual(Schedule):
 def _prune(course: Course, bindings: list[Binding], pattern: Pattern) -> None:
     for binding in bindings:
         binding.before_forward()  # the update may have moved pruned weights
+    emptied = []
     for binding, choice in zip(bindings, choose(pattern, course.candidates(bindings))):
+        kept, kept_before = count(choice.mask), count(nonzero(binding.mask))
         # A model that was sparse to begin with keeps its zeros.
-        if count(choice.mask) <= count(nonzero(binding.mask)):
+        if kept <= kept_before:
             binding.remask(choice)
+        if kept_before and not kept:
+            emptied.append(binding)
+    for binding in emptied:
+        course.warn_of_emptied(binding)

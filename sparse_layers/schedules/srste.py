@@ -14,7 +14,7 @@ from .. import _paddle
 from ..binding import Binding
 from ..choosing import Choice
 from ..patterns import Pattern
-from ..tensors import widened
+from ..tensors import count, nonzero, widened
 from .base import Schedule, checked_steps
 from .course import Course
 
@@ -76,6 +76,10 @@ class SRSTE(Schedule):
     def after_update(self, course: Course) -> None:
         for target in course.targets():
             _follow_weights(course, target)
+        if not course.is_running:  # until now, a layer could come back
+            for binding in course.bindings():
+                if not count(nonzero(binding.mask)):
+                    course.warn_of_emptied(binding)
 
     @staticmethod
     def _decayed(gradient: Tensor, binding: Binding, decay: Tensor | float) -> Tensor:
