@@ -10,9 +10,7 @@ setup(
     long_description_content_type="text/markdown",
     packages=find_packages(include=["sparse_layers", "sparse_layers.*"]),
     package_data={"sparse_layers": ["py.typed", "deploy/kernels/csrc/*"]},
-    entry_points={
-        "console_scripts": ["sparse-layers = sparse_layers.deploy.inspection.command:main"]
-    },
+    entry_points={"console_scripts": ["sparse-layers = sparse_layers.cli:main"]},
     python_requires=">=3.9",
     # Paddle is an extra: its CPU and GPU distributions overwrite each other.
     install_requires=["numpy>=1.21"],

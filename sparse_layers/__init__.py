@@ -11,9 +11,9 @@ if _find_spec("paddle") is None:
 
 from . import asp
 from .deploy import accelerate, export, load, load_kernels, save
-from .layer_types import register_layer
 from .layers import SparseConv2D, SparseLinear
-from .masking import finalize
+from .model.layer_types import register_layer
+from .model.masking import finalize
 from .optimizer import decorate
 from .patterns import NM, Block, Unstructured
 from .permutation import find_permutation, permute_channels

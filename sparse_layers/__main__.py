@@ -1,5 +1,5 @@
 import sys
 
-from .deploy.inspection.command import main
+from .cli import main
 
 sys.exit(main())

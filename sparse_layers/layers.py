@@ -6,9 +6,9 @@ from typing import Any
 
 from paddle import nn
 
-from .hooks import bindings_of
+from .masks.hooks import bindings_of
+from .model.plan import AlwaysSparse
 from .patterns import PatternLike, as_pattern
-from .planning import AlwaysSparse
 from .pruning import sparsify_new
 
 

@@ -9,17 +9,17 @@ import paddle
 from paddle import Tensor, nn
 
 from . import _paddle
+from ._utils.interrupts import uninterrupted
 from .calibration import calibrate
-from .choosing import Candidate, Choice, choose, warn_of_emptied
-from .interrupts import uninterrupted
-from .masking import bind, put_masks_on
+from .masks.update import Candidate, Choice, choose, warn_of_emptied
 from .methods import BadScores, Method, MethodLike, as_method, solver_for
+from .model.masking import bind, put_masks_on
+from .model.plan import Patterns, Plan, make_plan
+from .model.selectors import Selectors
+from .model.weights import Weight, places_in
 from .optimizer import check_optimizer, copy_to_master_weights, decorate
 from .patterns import Pattern
-from .planning import Patterns, Plan, make_plan
 from .schedules import Course, Schedule, enrol
-from .selection import Selectors
-from .survey import Weight, places_in
 
 Model = TypeVar("Model", bound=nn.Layer)
 

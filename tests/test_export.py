@@ -26,7 +26,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 import sparse_layers as sl
-from sparse_layers.deploy.inspection.command import main
+from sparse_layers.cli import main
 
 SPEC = [InputSpec([None, 8], "float32", "x")]
 SUFFIX = ".json" if PADDLE_3 else ".pdmodel"

@@ -15,7 +15,7 @@ from paddle.static import InputSpec
 from safetensors.numpy import save_file
 
 import sparse_layers as sl
-from sparse_layers.deploy.inspection.command import main
+from sparse_layers.cli import main
 
 SUFFIX = ".json" if PADDLE_3 else ".pdmodel"
 

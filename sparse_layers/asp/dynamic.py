@@ -10,19 +10,19 @@ from numpy.typing import NDArray
 from paddle import Tensor, nn
 
 from .. import _paddle
-from ..choosing import Choice
-from ..distributed import Replicas
-from ..interrupts import uninterrupted
-from ..layer_types import LINEARS, registered_names
-from ..layout import Layout
-from ..masking import put_masks_on
+from .._utils.interrupts import uninterrupted
+from .._utils.tensors import widened
+from ..masks.distributed import Replicas
+from ..masks.update import Choice
 from ..methods import as_method
+from ..model.layer_types import LINEARS, registered_names
+from ..model.masking import put_masks_on
+from ..model.plan import Plan, plan_for
+from ..model.selectors import picked_by
+from ..model.weights import Place, Weight, places_in, weights_in
 from ..patterns import Unstructured
-from ..planning import Plan, plan_for
+from ..patterns.layout import Layout
 from ..pruning import choose_masks
-from ..selection import picked_by
-from ..survey import Place, Weight, places_in, weights_in
-from ..tensors import widened
 from . import registry
 from .request import Request, returned_mask, write_pruned
 

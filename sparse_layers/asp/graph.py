@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._paddle import programs
-from ..layer_types import TIED
-from ..layout import Layout
-from ..selection import covers
-from ..uses import Use, Uses
+from ..model.layer_types import TIED
+from ..model.selectors import covers
+from ..patterns.layout import Layout
+from ..programs.uses import Use, Uses
 from . import registry
 from .registry import is_mask_key, mask_key
 

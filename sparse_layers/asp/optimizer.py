@@ -12,7 +12,7 @@ from paddle.distributed.passes import new_pass
 from .. import _paddle
 from .. import optimizer as core
 from .._paddle import programs
-from ..binding import binding_of
+from ..masks import binding_of
 from . import mask_pass, resuming
 from .registry import is_mask_key, mask_key
 

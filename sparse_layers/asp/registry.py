@@ -12,7 +12,7 @@ from paddle import nn, static
 
 from .. import _paddle
 from .._paddle import programs
-from ..layout import Layout
+from ..patterns.layout import Layout
 from .algorithms import MaskAlgo
 
 PruningFunction = Callable[

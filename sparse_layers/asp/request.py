@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from .. import _paddle
-from ..choosing import Choice
-from ..layout import Layout
+from .._utils.tensors import array_dtype, to_array
+from ..masks.update import Choice
+from ..masks.zeroing import erase
 from ..patterns import NM
-from ..tensors import array_dtype, to_array
-from ..zeroing import erase
+from ..patterns.layout import Layout
 from .algorithms import MaskAlgo, pattern_for
 from .registry import PruningFunction
 

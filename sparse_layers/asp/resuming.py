@@ -11,15 +11,15 @@ import numpy as np
 from paddle import Tensor, nn
 
 from .. import _paddle
-from ..binding import binding_of
-from ..choosing import Choice
-from ..interrupts import uninterrupted
-from ..masking import put_masks_on
+from .._utils.interrupts import uninterrupted
+from .._utils.tensors import exceeds, magnitude, nonzero
+from ..masks import binding_of
+from ..masks.update import Choice
+from ..model.masking import put_masks_on
+from ..model.plan import Plan
+from ..model.weights import Weight
 from ..patterns import NM
 from ..patterns.detection import pattern_of
-from ..planning import Plan
-from ..survey import Weight
-from ..tensors import exceeds, magnitude, nonzero
 from . import registry
 from .dynamic import UNMASKED, survey
 from .registry import is_mask_key, mask_key

@@ -11,10 +11,10 @@ from paddle import Tensor
 
 from .. import _paddle
 from .._paddle import programs
-from ..choosing import Candidate, Choice, choose
-from ..interrupts import uninterrupted
-from ..planning import nothing_to_prune
-from ..tensors import is_finite, magnitude
+from .._utils.interrupts import uninterrupted
+from .._utils.tensors import is_finite, magnitude
+from ..masks.update import Candidate, Choice, choose
+from ..model.plan import nothing_to_prune
 from . import registry
 from .graph import ProgramWeight, has_updates, weights_of
 from .registry import mask_key

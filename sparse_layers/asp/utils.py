@@ -14,8 +14,8 @@ import paddle
 from numpy.typing import ArrayLike, NDArray
 
 from .. import _paddle
-from ..layout import Layout
-from ..tensors import to_array
+from .._utils.tensors import to_array
+from ..patterns.layout import Layout
 from .algorithms import MaskAlgo, kept_by, pattern_for
 
 __all__ = [

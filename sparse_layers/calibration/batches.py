@@ -9,8 +9,8 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from ..calling import as_tensors, tensors_in
-from ..tensors import FLOAT_DTYPES, widened
+from .._utils.tensors import FLOAT_DTYPES, widened
+from ..model.examples import as_tensors, tensors_in
 
 
 def read_batches(data: Any, model: nn.Layer) -> list[Any]:

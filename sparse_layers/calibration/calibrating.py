@@ -12,18 +12,18 @@ import paddle
 from paddle import Tensor, nn
 
 from .. import _paddle
-from ..choosing import Choice, Fit, kept_magnitude
-from ..copying import inference_copy, kept_from_running
-from ..distributed import Replicas
-from ..layer_types import EMBEDDINGS, layouts_of
+from .._utils.tensors import count, exceeds, is_finite, nonzero, widened
+from ..masks.distributed import Replicas
+from ..masks.update import Choice, Fit, kept_magnitude
 from ..methods.problem import Problem, Solver, masked, to_columns, to_stack
-from ..survey import Weight, places_in, weights_in
-from ..tensors import count, exceeds, is_finite, nonzero, widened
+from ..model.copies import inference_copy, kept_from_running
+from ..model.layer_types import EMBEDDINGS, layouts_of
+from ..model.weights import Weight, places_in, weights_in
 from .batches import read_batches
 from .moments import Moments
+from .pipeline import Call, Streams
 from .progress import Progress
 from .samples import can_sample, groups_of, is_plain, samples
-from .streams import Call, Streams
 
 _FALLBACK = "pruned by magnitude: "
 _DEAD = 1e-10  # of the mean energy of an input

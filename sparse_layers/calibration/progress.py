@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 
-from ..table import printable
+from .._utils.tables import printable
 
 _PATIENCE = 2.0  # seconds
 _WIDTH = 20

@@ -10,10 +10,10 @@ from paddle import Tensor, nn
 
 from .. import _paddle
 from .._paddle import parallel
-from ..layer_types import CONVOLUTIONS, LINEARS, TRANSPOSED, layouts_of
-from ..layout import Layout
+from .._utils.tensors import FLOAT_DTYPES, batches, widened
 from ..methods.problem import to_stack
-from ..tensors import FLOAT_DTYPES, batches, widened
+from ..model.layer_types import CONVOLUTIONS, LINEARS, TRANSPOSED, layouts_of
+from ..patterns.layout import Layout
 
 _VALUES = 2**23  # in one piece of samples
 

@@ -9,12 +9,13 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from .. import _paddle, files
+from .. import _paddle
 from .._paddle import saved
-from ..calling import as_tensors
-from ..copying import inference_copy
-from ..survey import places_in
-from . import onnx_export
+from .._utils import files
+from ..model.copies import inference_copy
+from ..model.examples import as_tensors
+from ..model.weights import places_in
+from . import onnx_models
 from .kernels.layers import Packed
 
 
@@ -48,14 +49,14 @@ def export(model: nn.Layer, path: files.PathLike, input_spec: Sequence[Any]) -> 
     as_onnx = target.suffix.lower() == ".onnx"
     prefix, specs = saved.prefix_of(target), _as_list(input_spec, model)
     if as_onnx:
-        onnx_export.check_installed()
+        onnx_models.check_installed()
     plain = inference_copy(model)
     _name_by_keys(plain, all_tensors=as_onnx)
     with files.staging(target if as_onnx else saved.with_suffix(prefix, saved.PARAMS)) as folder:
         draft = folder / "net"
         _save(plain, draft, specs)
         if as_onnx:
-            files.publish({onnx_export.convert(draft): target})
+            files.publish({onnx_models.convert(draft): target})
         else:
             ends = {file: file.name.removeprefix(draft.name) for file in folder.iterdir()}
             files.publish({file: saved.with_suffix(prefix, end) for file, end in ends.items()})

@@ -10,8 +10,8 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
-from ..distributed import Replicas
-from ..tensors import is_finite, magnitude, widened
+from .._utils.tensors import is_finite, magnitude, widened
+from ..masks.distributed import Replicas
 from .admm import admm
 from .problem import Solver
 from .sparsegpt import sparsegpt

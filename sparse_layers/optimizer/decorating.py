@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
-from ..binding import binding_of, courses_of
+from ..masks import binding_of, courses_of
 from . import positions
 from .updates import Updates, claiming
 

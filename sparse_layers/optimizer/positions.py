@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 
 from .. import _paddle
-from ..binding import Driven, binding_of, courses_of
+from ..masks import Driven, binding_of, courses_of
 from .updates import Updates, claiming
 
 _KEY = "sparse_layers_schedules"

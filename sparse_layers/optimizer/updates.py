@@ -10,8 +10,8 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
-from ..binding import Driven, binding_of
-from ..distributed import Sharding
+from ..masks import Driven, binding_of
+from ..masks.distributed import Sharding
 
 
 class Updates:

@@ -9,7 +9,7 @@ from typing import Callable
 
 from paddle import Tensor
 
-from ..layout import Layout
+from .layout import Layout
 
 # Computes one weight's scores on demand, so that a whole model's never exist at once.
 ScoreSource = Callable[[], Tensor]

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import paddle
 from paddle import Tensor
 
-from ..layout import Layout
-from ..tensors import count
+from .._utils.tensors import count
 from .base import Pattern, checked_int, checked_sparsity, kept_of, percent
+from .layout import Layout
 from .ranking import keep_highest
 from .tiles import from_tiles, tiles_along, to_tiles
 

@@ -6,7 +6,7 @@ from math import prod
 
 from paddle import Tensor
 
-from ..tensors import count
+from .._utils.tensors import count
 from .base import Pattern
 from .block import Block
 from .nm import NM

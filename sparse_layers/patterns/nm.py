@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from paddle import Tensor
 
-from ..layout import Layout
 from .base import Pattern, checked_int
+from .layout import Layout
 from .ranking import PAIRWISE_LIMIT, keep_highest
 from .tiles import from_tiles, to_tiles
 from .transposable import balanced_masks

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
-from ..tensors import batches, count
+from .._utils.tensors import batches, count
 from .base import ScoreSource
 
 # Up to this row length, comparing every pair is faster than a selection kernel.

@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..tensors import batches
+from .._utils.tensors import batches
 
 # A 4 x 4 tile has at most 90 such masks. A 5 x 5 tile has 2,040 and a 6 x 6 tile 297,200.
 _EXHAUSTIVE_LIMIT = 4

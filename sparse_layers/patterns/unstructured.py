@@ -8,9 +8,9 @@ from math import prod
 
 from paddle import Tensor
 
-from ..layout import Layout
-from ..tensors import count
+from .._utils.tensors import count
 from .base import Pattern, ScoreSource, checked_sparsity, kept_of, percent
+from .layout import Layout
 from .ranking import apportion, keep_highest, split_highest
 
 _ALLOCATIONS = ("uniform", "global", "erk")

@@ -13,16 +13,16 @@ from paddle import Tensor, nn
 
 from .. import _paddle
 from .._paddle.traces import trace
-from ..bitmaps import Array
-from ..calling import arguments_of, as_tensors, largest, outputs_on
-from ..copying import inference_copy, kept_from_running
-from ..interrupts import uninterrupted
+from .._utils.bitmaps import Array
+from .._utils.interrupts import uninterrupted
+from .._utils.tensors import widened
+from ..model.copies import inference_copy, kept_from_running
+from ..model.examples import arguments_of, as_tensors, largest, outputs_on
+from ..model.plan import Patterns, make_plan
+from ..model.weights import Weight, places_in, weights_in
 from ..optimizer import copy_to_master_weights
 from ..patterns import NM
 from ..patterns.base import checked_int
-from ..planning import Patterns, make_plan
-from ..survey import Weight, places_in, weights_in
-from ..tensors import widened
 from .flow import Axis, Flow
 from .search import find_permutation, kept_sum, plain_nm
 from .summary import LayerGain, Summary

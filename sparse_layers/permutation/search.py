@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ..bitmaps import Array
+from .._utils.bitmaps import Array
+from .._utils.tensors import to_array
 from ..patterns import NM, PatternLike, as_pattern
 from ..patterns.base import checked_int
-from ..tensors import to_array
 
 # A wide matrix is searched in stripes of so many columns, which are dealt anew for each pass.
 _STRIPE, _PASSES = 128, 3

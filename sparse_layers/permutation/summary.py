@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..table import format_table
+from .._utils.tables import format_table
 
 
 @dataclass(frozen=True)

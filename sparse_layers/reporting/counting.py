@@ -10,10 +10,10 @@ import paddle
 from paddle import nn
 
 from .. import _paddle
-from ..calling import call
-from ..layer_types import CONVOLUTIONS, TRANSPOSED
-from ..layout import Layout
-from ..survey import places_in
+from ..model.examples import call
+from ..model.layer_types import CONVOLUTIONS, TRANSPOSED
+from ..model.weights import places_in
+from ..patterns.layout import Layout
 
 Shape = tuple[int, ...]
 

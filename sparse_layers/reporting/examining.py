@@ -10,14 +10,15 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from .. import _paddle, bitmaps, plotting
-from ..binding import Binding
-from ..hooks import bindings_of
-from ..layout import Layout
+from .. import _paddle
+from .._utils import bitmaps
+from .._utils.tensors import count, dtype_name, is_finite, nonzero
+from ..masks import Binding
+from ..masks.hooks import bindings_of
+from ..model.weights import Place, Weight, places_in, weights_in
 from ..patterns import NM, Pattern
-from ..survey import Place, Weight, places_in, weights_in
-from ..tensors import count, dtype_name, is_finite, nonzero
-from . import tensor_cores
+from ..patterns.layout import Layout
+from . import plots, tensor_cores
 from .counting import Calls
 from .results import LayerReport, Report
 
@@ -158,7 +159,7 @@ def _sizes(weight: Weight, non_zeros: int) -> dict[str, Any]:
 
 
 def _structure(layout: Layout, support: Tensor, dtype: str) -> dict[str, Any]:
-    found: dict[str, Any] = {"_corner": plotting.corner_of(support)}
+    found: dict[str, Any] = {"_corner": plots.corner_of(support)}
     if not NM(2, 4).obstacle(layout) and NM(2, 4).fits(support):
         obstacle = tensor_cores.why_not(layout, dtype)
         found.update(fits_tensor_cores=obstacle is None, tensor_core_obstacle=obstacle)

@@ -8,9 +8,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from .. import plotting
-from ..files import PathLike
-from ..table import format_table, html_table, with_prefix
+from .._utils.files import PathLike
+from .._utils.tables import format_table, html_table, with_prefix
+from . import plots
 
 _TOTALS = (
     "ok",
@@ -154,10 +154,10 @@ class Report:
             path: The picture to write. Its ending, such as `.png` or `.svg`, gives the format.
         """
         rows = [
-            plotting.Row(_name(w), w.sparsity, w.pattern, w.valid is False, w._corner)
+            plots.Row(_name(w), w.sparsity, w.pattern, w.valid is False, w._corner)
             for w in self.layers
         ]
-        plotting.draw(rows, self._summary()[0], path)
+        plots.draw(rows, self._summary()[0], path)
 
     def __repr__(self) -> str:
         return "\n".join([format_table(*self._table()), *self._summary()])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..layout import Layout
+from ..patterns.layout import Layout
 
 # cuSPARSELt needs both sides of the sparse matrix to be multiples of these.
 _MULTIPLES = {"float16": 16, "bfloat16": 16, "int8": 32}

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from paddle import Tensor
 
-from ..binding import Binding
+from ..masks import Binding
 from ..patterns import Pattern
 from ..patterns.base import checked_int
 
 if TYPE_CHECKING:
-    from .course import Course
+    from .state import Course
 
 
 class Schedule(ABC):

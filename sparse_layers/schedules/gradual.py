@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..binding import Binding
-from ..choosing import choose
+from .._utils.tensors import count, nonzero
+from ..masks import Binding
+from ..masks.update import choose
 from ..patterns import Pattern
-from ..tensors import count, nonzero
 from .base import Schedule, checked_steps
-from .course import Course
+from .state import Course
 
 
 @dataclass(frozen=True, init=False)

@@ -12,16 +12,16 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
-from ..binding import Binding
-from ..choosing import Choice
-from ..distributed import Replicas
+from .._utils.tensors import count, magnitude, nonzero, widened
+from ..masks import Binding
+from ..masks.distributed import Replicas
+from ..masks.update import Choice
+from ..masks.zeroing import erase
 from ..optimizer import optimizers_of
 from ..patterns import Block, Pattern, Unstructured
 from ..patterns.unstructured import Quota
-from ..tensors import count, magnitude, nonzero, widened
-from ..zeroing import erase
 from .base import Schedule, checked_steps
-from .course import Course
+from .state import Course
 
 
 @dataclass(frozen=True, init=False)

@@ -11,12 +11,12 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
-from ..binding import Binding
-from ..choosing import Choice
+from .._utils.tensors import count, nonzero, widened
+from ..masks import Binding
+from ..masks.update import Choice
 from ..patterns import Pattern
-from ..tensors import count, nonzero, widened
 from .base import Schedule, checked_steps
-from .course import Course
+from .state import Course
 
 
 @dataclass(frozen=True, init=False)

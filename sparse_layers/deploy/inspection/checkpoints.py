@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ...bitmaps import Array
-from ...extras import imported
-from ...hooks import mask_name
-from ...layer_types import why_convolution_spared
-from ...layout import Layout
-from .. import packed_files
+from ..._utils.bitmaps import Array
+from ..._utils.extras import imported
+from ...masks.hooks import mask_name
+from ...model.layer_types import why_convolution_spared
+from ...patterns.layout import Layout
+from .. import packed_format
 from . import pickles
 from .programs import kernel_weight
 from .stored import Stored, is_weight, support_of
@@ -29,11 +29,11 @@ _OPTIMIZER_STATE = re.compile(r"_(moment\d?(_max)?|velocity)_\d+$|(^|\.)master_w
 
 
 def read_packed(path: Path) -> list[Stored]:
-    checkpoint, found = packed_files.read(path), []
+    checkpoint, found = packed_format.read(path), []
     for key, entry in checkpoint.entries.items():
         names = (key, *(alias for alias, main in checkpoint.aliases.items() if main == key))
         if entry.layout or entry.spared:
-            dtype, size = packed_files.dtype_of(entry.values), entry.stored_bytes()
+            dtype, size = packed_format.dtype_of(entry.values), entry.stored_bytes()
             support = lambda entry=entry: support_of(entry.whole())  # noqa: E731
             layouts = (entry.layout,) if entry.layout else ()
             found.append(Stored(names, entry.shape, dtype, size, support, layouts, entry.spared))

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 
-from ... import plotting
-from ...bitmaps import Array
+from ..._utils.bitmaps import Array
+from ...model.selectors import covers, suggestion
 from ...patterns import Pattern
 from ...patterns.detection import pattern_satisfied
-from ...selection import covers, suggestion
+from ...reporting import plots
 from .stored import Stored
 
 
@@ -45,7 +45,7 @@ def _examine(weight: Stored, required: Pattern | None, excluded: bool) -> Findin
     sparsity = 1 - int(np.count_nonzero(flags)) / flags.size
     views = [layout.to_matrices(support) for layout in weight.layouts]
     pattern = pattern_satisfied(views[0]) if views else None
-    corner = plotting.corner_of(views[0]) if views else None
+    corner = plots.corner_of(views[0]) if views else None
     passes, note = None, weight.note or weight.spared
     if required:
         obstacles = (required.obstacle(layout) for layout in weight.layouts)

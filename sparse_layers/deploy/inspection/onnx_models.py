@@ -10,9 +10,9 @@ import numpy as np
 
 from ..._paddle.operators import Operator, Value
 from ..._paddle.saved import Program
-from ...bitmaps import Array
-from ...extras import imported
-from ..onnx_graphs import attributes_of, fold_constants, graphs_in
+from ..._utils.bitmaps import Array
+from ..._utils.extras import imported
+from ..onnx_models import attributes_of, fold_constants, graphs_in
 from .programs import weights_of
 from .stored import Stored
 

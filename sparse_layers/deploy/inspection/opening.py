@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..._paddle import saved
-from .. import packed_files
+from .. import packed_format
 from . import checkpoints
 from .onnx_models import read_onnx
 from .programs import read_saved
@@ -25,7 +25,7 @@ def weights_in(path: Path) -> tuple[str, list[Stored]]:
     kind, reader, file = _recognise(path)
     try:
         return kind, reader(file)
-    except packed_files.ForeignFile:
+    except packed_format.ForeignFile:
         return "state dict", checkpoints.read_safetensors(file)
     except (OSError, ImportError):
         raise
@@ -46,7 +46,7 @@ def _recognise(path: Path) -> tuple[str, Reader, Path]:
             raise FileNotFoundError(f'"{path}" {problem}') from None
     with path.open("rb") as file:
         start = file.read(10)
-    if packed_files.is_safetensors(start):
+    if packed_format.is_safetensors(start):
         return "packed checkpoint", checkpoints.read_packed, path
     if path.suffix in (saved.PIR, saved.OLD_IR):
         return "saved program", read_saved, path

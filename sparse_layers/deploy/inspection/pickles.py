@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...bitmaps import Array
+from ..._utils.bitmaps import Array
 
 
 class _Refused(ValueError):

@@ -10,10 +10,10 @@ import numpy as np
 
 from ..._paddle import saved
 from ..._paddle.operators import Operator
-from ...bitmaps import Array
-from ...layer_types import LOOKED_UP, TIED, why_convolution_spared
-from ...layout import Layout
-from ...uses import Use, Uses
+from ..._utils.bitmaps import Array
+from ...model.layer_types import LOOKED_UP, TIED, why_convolution_spared
+from ...patterns.layout import Layout
+from ...programs.uses import Use, Uses
 from ..kernels import packing
 from . import pickles
 from .stored import Stored, is_weight, support_of

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...bitmaps import Array
-from ...layout import Layout
-from ..packed_files import dtype_of
+from ..._utils.bitmaps import Array
+from ...patterns.layout import Layout
+from ..packed_format import dtype_of
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from ...bitmaps import Array
-from ...calling import largest, outputs_on
-from ...copying import inference_copy
+from ..._utils.bitmaps import Array
+from ...model.copies import inference_copy
+from ...model.examples import largest, outputs_on
+from ...model.weights import Weight, places_in, weights_in
 from ...reporting import KernelChoice, LayerReport, report
-from ...survey import Weight, places_in, weights_in
 from . import layers, timing
 from .building import load_kernels
 from .fusion import fuse_traced

@@ -10,7 +10,7 @@ from paddle import Tensor, nn
 from ... import _paddle
 from ..._paddle import custom
 from ..._paddle.operators import is_value
-from ...layer_types import layouts_of
+from ...model.layer_types import layouts_of
 from . import packing, product
 from .building import load_kernels
 

@@ -11,7 +11,7 @@ from typing import Any
 from paddle import Tensor, nn
 
 from ... import _paddle
-from ...calling import call
+from ...model.examples import call
 
 
 @dataclass

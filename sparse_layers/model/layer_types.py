@@ -9,10 +9,10 @@ from typing import Callable
 import paddle
 from paddle import nn
 
-from . import _paddle
-from ._paddle import parallel
-from .layout import Layout
-from .patterns.base import checked_int
+from .. import _paddle
+from .._paddle import parallel
+from ..patterns.base import checked_int
+from ..patterns.layout import Layout
 
 # Gives the layout of one weight, from its layer and its shape.
 _Rule = Callable[[nn.Layer, Sequence[int]], Layout]

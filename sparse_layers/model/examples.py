@@ -10,7 +10,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import nn
 
-from .tensors import FLOAT_DTYPES, to_array
+from .._utils.tensors import FLOAT_DTYPES, to_array
 
 
 def call(model: nn.Layer, example: Any) -> Any:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import paddle
 from paddle import Tensor, nn
 
-from . import _paddle
-from ._paddle import parallel
-from .binding import Binding, binding_of
+from .. import _paddle
+from .._paddle import parallel
+from .._utils.tensors import FLOAT_DTYPES
+from ..masks import Binding, binding_of
+from ..patterns.layout import Layout
 from .layer_types import EMBEDDINGS, TIED, layouts_of, why_spared, why_unmaskable, why_unsupported
-from .layout import Layout
-from .tensors import FLOAT_DTYPES
 
 WRAPPED = "_layers"  # where DataParallel and fleet's wrappers keep the model
 _REASONS = "_sparse_layers_dense"

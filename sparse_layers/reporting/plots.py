@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from . import files
-from .extras import imported
-from .table import printable
+from .._utils import files
+from .._utils.extras import imported
+from .._utils.tables import printable
 
 _CORNER = (16, 32)  # outputs and inputs in a close-up
 _CLOSE_UPS = 4

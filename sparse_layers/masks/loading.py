@@ -11,12 +11,12 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
-from ..choosing import Candidate, Choice, choose
-from ..tensors import exceeds, magnitude, nonzero
-from .pool import Pool
+from .._utils.tensors import exceeds, magnitude, nonzero
+from .global_group import Pool
+from .update import Candidate, Choice, choose
 
 if TYPE_CHECKING:
-    from .holding import Binding
+    from .binding import Binding
 
 
 class _Override:

@@ -11,11 +11,12 @@ from typing import Any
 
 import paddle
 
-from ... import files, plotting
-from ...patterns import Pattern, as_pattern
-from ...table import format_table, printable, with_prefix
-from .findings import Finding, examine
-from .opening import weights_in
+from .._utils import files
+from .._utils.tables import format_table, printable, with_prefix
+from ..deploy.inspection.findings import Finding, examine
+from ..deploy.inspection.opening import weights_in
+from ..patterns import Pattern, as_pattern
+from ..reporting import plots
 
 _FAILED, _BAD_INPUT = 1, 2
 
@@ -28,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         findings = examine(weights, options.require, options.exclude)
         summary = _as_dict(options.file, kind, findings, options.require)
         if options.plot:
-            plotting.draw([_as_row(f) for f in findings], _totals(summary), options.plot)
+            plots.draw([_as_row(f) for f in findings], _totals(summary), options.plot)
     except (OSError, ValueError, ImportError) as error:
         print(f"sparse-layers: {printable(str(error))}", file=sys.stderr)
         return _BAD_INPUT
@@ -112,9 +113,9 @@ def _as_dict(
     }
 
 
-def _as_row(finding: Finding) -> plotting.Row:
+def _as_row(finding: Finding) -> plots.Row:
     name, faulty = finding.weight.names[0], finding.passes is False
-    return plotting.Row(name, finding.sparsity, finding.pattern, faulty, finding.corner)
+    return plots.Row(name, finding.sparsity, finding.pattern, faulty, finding.corner)
 
 
 def _totals(summary: dict[str, Any]) -> str:

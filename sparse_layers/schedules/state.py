@@ -12,12 +12,12 @@ import numpy as np
 from paddle import Tensor
 
 from .. import _paddle
-from ..binding import Binding, Enrolment
-from ..choosing import Candidate, warn_of_emptied
+from .._utils.tensors import exceeds, nonzero
+from ..masks import Binding, Enrolment
+from ..masks.update import Candidate, warn_of_emptied
 from ..methods import MethodLike, as_method
 from ..optimizer import optimizers_of
 from ..patterns import Pattern
-from ..tensors import exceeds, nonzero
 from .base import Schedule
 
 _VERSION = 1

@@ -9,10 +9,10 @@ from typing import Callable
 
 from paddle import Tensor
 
-from . import _paddle
-from .layout import Layout
-from .patterns import Pattern, ScoreSource
-from .tensors import batches, count, exceeds, magnitude, nonzero
+from .. import _paddle
+from .._utils.tensors import batches, count, exceeds, magnitude, nonzero
+from ..patterns import Pattern, ScoreSource
+from ..patterns.layout import Layout
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
-from ._paddle.operators import Operator
-from .layout import Layout
+from .._paddle.operators import Operator
+from ..patterns.layout import Layout
 
 # For each product, its two factors: the slot, and the attribute that may transpose it.
 _X, _Y = ("x", "transpose_x"), ("y", "transpose_y")

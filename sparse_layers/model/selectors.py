@@ -9,7 +9,7 @@ from typing import Union
 
 from paddle import Tensor, nn
 
-from .survey import WRAPPED, Place, Weight
+from .weights import WRAPPED, Place, Weight
 
 Selector = Union[str, type[nn.Layer], nn.Layer]
 Selectors = Union[Selector, Iterable[Selector]]

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Union
 
-from .distributed import refuse_stage_3
-from .hooks import bindings_of, mask_name
+from .._utils.tables import listed
+from .._utils.tensors import is_finite
+from ..masks.distributed import refuse_stage_3
+from ..masks.hooks import bindings_of, mask_name
+from ..patterns import Pattern, PatternLike, as_pattern
 from .layer_types import missing_weights
-from .patterns import Pattern, PatternLike, as_pattern
-from .selection import Selectors, select
-from .survey import Place, Weight, weights_in
-from .table import listed
-from .tensors import is_finite
+from .selectors import Selectors, select
+from .weights import Place, Weight, weights_in
 
 Patterns = Union[PatternLike, Mapping[Any, Union[PatternLike, None]]]
 

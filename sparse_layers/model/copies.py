@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 from paddle import nn
 
-from . import _paddle
-from ._paddle import parallel
+from .. import _paddle
+from .._paddle import parallel
 from .masking import finalize
-from .survey import WRAPPED
+from .weights import WRAPPED
 
 
 def inference_copy(model: nn.Layer) -> nn.Layer:

@@ -7,9 +7,9 @@ from typing import Any
 
 from paddle import nn
 
-from . import _paddle, straight_through
-from ._paddle import parallel
-from .binding import Binding
+from .. import _paddle
+from .._paddle import parallel
+from . import Binding, straight_through
 
 
 def mask_name(weight_name: str) -> str:

@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .. import _paddle
+from .._utils.tensors import count, nonzero
 from ..patterns import Pattern
 from ..patterns.unstructured import Quota
-from ..tensors import count, nonzero
 
 if TYPE_CHECKING:
-    from .holding import Binding
+    from .binding import Binding
 
 
 class Pool:

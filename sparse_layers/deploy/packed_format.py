@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import bitmaps, files
-from ..bitmaps import Array
-from ..extras import imported
-from ..layout import Layout
+from .._utils import bitmaps, files
+from .._utils.bitmaps import Array
+from .._utils.extras import imported
 from ..patterns import Pattern
 from ..patterns.base import checked_int
+from ..patterns.layout import Layout
 from ..patterns.records import from_record, to_record
 
 VERSION = 1

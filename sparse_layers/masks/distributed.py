@@ -6,8 +6,8 @@ from typing import Any
 
 from paddle import Tensor, distributed
 
-from . import _paddle
-from ._paddle import parallel
+from .. import _paddle
+from .._paddle import parallel
 
 
 class Replicas:

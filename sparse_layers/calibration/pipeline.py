@@ -14,8 +14,8 @@ from paddle import Tensor, nn
 
 from .. import _paddle
 from .._paddle import threads
-from ..calling import call, tensors_in
-from .runs import Run
+from ..model.examples import call, tensors_in
+from .passes import Run
 
 _BUDGET = "SPARSE_LAYERS_CALIBRATION_GB"
 _CPU_BYTES = 2 * 10**9

@@ -10,7 +10,7 @@ from paddle import Tensor
 from ..patterns import Pattern
 
 if TYPE_CHECKING:
-    from .holding import Binding
+    from .binding import Binding
 
 
 class Driven(Protocol):

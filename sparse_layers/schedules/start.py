@@ -6,13 +6,13 @@ import copy
 from math import prod
 
 from .. import _paddle
-from ..binding import Enrolment
-from ..choosing import Choice
+from .._utils.tensors import count, nonzero
+from ..masks import Enrolment
+from ..masks.update import Choice
+from ..model.plan import Plan
+from ..model.weights import Weight
 from ..patterns.dense import Dense
-from ..planning import Plan
-from ..survey import Weight
-from ..tensors import count, nonzero
-from .course import Course
+from .state import Course
 
 
 def enrol(plan: Plan, choices: dict[Weight, Choice], course: Course) -> dict[Weight, Enrolment]:

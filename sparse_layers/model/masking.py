@@ -7,13 +7,13 @@ from typing import TypeVar
 
 from paddle import nn
 
-from . import _paddle, hooks
-from .binding import Binding, Enrolment, Pool, courses_of
-from .choosing import Choice
-from .interrupts import uninterrupted
-from .optimizer import mask_master_weights
-from .planning import Plan
-from .survey import Weight, forget_reasons, places_in, weights_in
+from .. import _paddle
+from .._utils.interrupts import uninterrupted
+from ..masks import Binding, Enrolment, Pool, courses_of, hooks
+from ..masks.update import Choice
+from ..optimizer import mask_master_weights
+from .plan import Plan
+from .weights import Weight, forget_reasons, places_in, weights_in
 
 Model = TypeVar("Model", bound=nn.Layer)
 

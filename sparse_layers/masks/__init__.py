@@ -1,8 +1,8 @@
 """A Parameter's side of its mask."""
 
-from .enrolment import Driven, Enrolment, courses_of
-from .holding import Binding
+from .binding import Binding
+from .global_group import Pool
 from .loading import binding_of
-from .pool import Pool
+from .schedule_entry import Driven, Enrolment, courses_of
 
 __all__ = ["Binding", "Driven", "Enrolment", "Pool", "binding_of", "courses_of"]

@@ -9,16 +9,17 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import _paddle, straight_through
-from ..choosing import Choice
-from ..distributed import refuse_stage_3
+from .. import _paddle
+from .._utils.tensors import nonzero, widened
 from ..patterns import Pattern
 from ..patterns.detection import pattern_of
-from ..tensors import nonzero, widened
-from ..zeroing import Eraser, erase
-from .enrolment import Enrolment
+from . import straight_through
+from .distributed import refuse_stage_3
+from .global_group import Pool
 from .loading import SetMask, SetWeight
-from .pool import Pool
+from .schedule_entry import Enrolment
+from .update import Choice
+from .zeroing import Eraser, erase
 
 
 class Binding:

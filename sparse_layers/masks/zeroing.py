@@ -10,8 +10,8 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from . import _paddle
-from .tensors import nonzero
+from .. import _paddle
+from .._utils.tensors import nonzero
 
 _INTEGERS = {2: paddle.int16, 4: paddle.int32, 8: paddle.int64}
 

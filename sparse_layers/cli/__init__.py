@@ -1,0 +1,5 @@
+"""The `sparse-layers` command."""
+
+from .inspect import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""The layers and weights of a model: listing, selecting, masking, copying and running them."""
