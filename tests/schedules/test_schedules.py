@@ -308,7 +308,7 @@ def test_a_run_that_resumes_in_a_new_process_is_bit_identical(tmp_path):
         steps(model, optimizer, range(5, 12))
         expected[name] = outcome(model)
 
-    printed = run_python(ROOT / "tests" / "resumed_run.py", tmp_path)
+    printed = run_python(ROOT / "tests" / "schedules" / "resumed_run.py", tmp_path)
 
     assert json.loads(printed.splitlines()[-1]) == expected
 

@@ -20,7 +20,7 @@ def launch(folder, *script):
 
 
 def results_of(mode, folder):
-    launch(folder, ROOT / "tests" / "ranks.py", mode, folder)
+    launch(folder, ROOT / "tests" / "masks" / "ranks.py", mode, folder)
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in (0, 1)]
 
 

@@ -190,7 +190,7 @@ def test_saving_leaves_the_eager_copy_as_it_was(tmp_path):
 
 SERVE = """
 import sys, numpy as np, paddle, sparse_layers as sl
-from test_kernel_programs import predict
+from deploy.kernels.test_kernel_programs import predict
 sl.load_kernels()
 for prefix in sys.argv[1:]:
     x = paddle.to_tensor(np.load(prefix + ".x.npy"))

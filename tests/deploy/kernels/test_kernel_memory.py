@@ -25,7 +25,7 @@ def program(tmp_path_factory):
         portable.write_text(portable.read_text().replace(narrow, wide))
     # On recent kernels, a position-independent program can land in the sanitizer's own memory.
     flags = ["-std=c++17", "-O1", "-w", "-fopenmp", "-fsanitize=address", "-no-pie", f"-I{folder}"]
-    sources = [*folder.glob("*.cc"), ROOT / "tests" / "sanitized.cc"]
+    sources = [*folder.glob("*.cc"), ROOT / "tests" / "deploy" / "kernels" / "sanitized.cc"]
     subprocess.run(["g++", *flags, *sources, "-o", folder / "run"], check=True)
     return folder / "run"
 
