@@ -20,7 +20,7 @@ class _Sparse(AlwaysSparse, nn.Layer):
 
     def extra_repr(self) -> str:
         binding = bindings_of(self).get("weight")
-        return super().extra_repr() + (f", pattern={binding.present_pattern()}" if binding else "")
+        return super().extra_repr() + (f", pattern={binding.current_pattern()}" if binding else "")
 
 
 class SparseLinear(_Sparse, nn.Linear):

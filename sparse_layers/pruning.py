@@ -11,15 +11,15 @@ from paddle import Tensor, nn
 from . import _paddle
 from ._utils.interrupts import uninterrupted
 from .calibration import calibrate
-from .masks.update import Candidate, Choice, choose, warn_of_emptied
+from .masks.update import Candidate, MaskUpdate, compute_masks, warn_of_empty_mask
 from .methods import BadScores, Method, MethodLike, as_method, solver_for
-from .model.masking import bind, put_masks_on
+from .model.masking import apply_masks, attach_masks
 from .model.plan import Patterns, Plan, make_plan
 from .model.selectors import Selectors
-from .model.weights import Weight, places_in
+from .model.weights import Weight, list_layers
 from .optimizer import check_optimizer, copy_to_master_weights, decorate
 from .patterns import Pattern
-from .schedules import Course, Schedule, enrol
+from .schedules import Schedule, ScheduleState, start_schedule
 
 Model = TypeVar("Model", bound=nn.Layer)
 
@@ -74,24 +74,24 @@ def sparsify(
     """
     if optimizer is not None:
         check_optimizer(optimizer)
-    plan = make_plan(places_in(model), pattern, include, exclude, force)
+    plan = make_plan(list_layers(model), pattern, include, exclude, force)
     _check_schedule(schedule, data)
     solver = solver_for(method, has_data=data is not None)
-    choices = choose_masks(plan, as_method(None if solver else method))
-    biases = calibrate(model, choices, solver, data) if solver else []
-    adjusted = [weight.tensor for weight, choice in choices.items() if choice.values is not None]
-    course = Course(schedule, method) if schedule else None
-    enrolments = enrol(plan, choices, course) if course else {}
-    _warn_of_empty(choices)  # after `enrol`, since a schedule may start from other masks
+    updates = masks_for_plan(plan, as_method(None if solver else method))
+    biases = calibrate(model, updates, solver, data) if solver else []
+    adjusted = [weight.tensor for weight, update in updates.items() if update.values is not None]
+    runner = ScheduleState(schedule, method) if schedule else None
+    schedule_entries = start_schedule(plan, updates, runner) if runner else {}
+    _warn_of_empty(updates)  # after `start_schedule`, since a schedule may start from other masks
     with uninterrupted():
-        put_masks_on(plan, choices, enrolments)
+        apply_masks(plan, updates, schedule_entries)
         for bias, values in biases:
             paddle.assign(values, _paddle.alias(bias))
         if optimizer is not None:
             decorate(optimizer)
         copy_to_master_weights([*adjusted, *(bias for bias, _ in biases)])
-    if course and optimizer is not None:
-        course.warn_if_undriven()
+    if runner and optimizer is not None:
+        runner.warn_if_no_optimizer()
     return model
 
 
@@ -104,28 +104,29 @@ def _check_schedule(schedule: object, data: object) -> None:
 
 def sparsify_new(layer: nn.Layer, pattern: Pattern) -> None:
     """`sparsify` for a layer under construction, which has no traces or optimizers to look for."""
-    plan = make_plan(places_in(layer), pattern, None, (), ())
-    choices = choose_masks(plan, as_method(None))
-    _warn_of_empty(choices)
-    bind(plan, choices, {})
+    plan = make_plan(list_layers(layer), pattern, None, (), ())
+    updates = masks_for_plan(plan, as_method(None))
+    _warn_of_empty(updates)
+    attach_masks(plan, updates, {})
 
 
-def choose_masks(plan: Plan, method: Method) -> dict[Weight, Choice]:
-    choices: dict[Weight, Choice] = {}
+def masks_for_plan(plan: Plan, method: Method) -> dict[Weight, MaskUpdate]:
+    updates: dict[Weight, MaskUpdate] = {}
     for pattern, weights in plan.groups:
-        choices.update(zip(weights, choose(pattern, [_candidate(w, method) for w in weights])))
-    if all(bool(choice.mask.all()) for choice in choices.values()):
+        candidates = [_candidate(weight, method) for weight in weights]
+        updates |= zip(weights, compute_masks(pattern, candidates))
+    if all(bool(update.mask.all()) for update in updates.values()):
         raise ValueError(
             "sparsify would prune nothing: the sparsity is too low to remove one weight or block "
-            f"from {next(iter(choices))} or any other layer"
+            f"from {next(iter(updates))} or any other layer"
         )
-    return choices
+    return updates
 
 
-def _warn_of_empty(choices: dict[Weight, Choice]) -> None:
-    for weight, choice in choices.items():
-        if not bool(choice.mask.any()):
-            warn_of_emptied(str(weight), choice.pattern)
+def _warn_of_empty(updates: dict[Weight, MaskUpdate]) -> None:
+    for weight, update in updates.items():
+        if not bool(update.mask.any()):
+            warn_of_empty_mask(str(weight), update.pattern)
 
 
 def _candidate(weight: Weight, method: Method) -> Candidate:

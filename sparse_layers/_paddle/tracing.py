@@ -89,8 +89,8 @@ def untraced_copy(model: nn.Layer) -> nn.Layer:
     left_out = {id(value): None for value in attributes if isinstance(value, StaticFunction)}
     copied = copy.deepcopy(model, left_out)
     # Paddle gives copies longer names, which would make a saved program larger.
-    for twin, source in zip(tensors_of(copied), tensors_of(model)):
-        twin.name = source.name
+    for tensor, source in zip(tensors_of(copied), tensors_of(model)):
+        tensor.name = source.name
     for layer in copied.sublayers(include_self=True):
         _ = layer.forward  # one that was decorated in its class is recorded at the first read
         for name, original in layer._original_funcs.items():

@@ -13,18 +13,18 @@ from .. import _paddle
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import widened
 from ..masks.distributed import Replicas
-from ..masks.update import Choice
+from ..masks.update import MaskUpdate
 from ..methods import as_method
 from ..model.layer_types import LINEARS, registered_names
-from ..model.masking import put_masks_on
+from ..model.masking import apply_masks
 from ..model.plan import Plan, plan_for
 from ..model.selectors import picked_by
-from ..model.weights import Place, Weight, places_in, weights_in
+from ..model.weights import NamedLayer, Weight, list_layers, list_weights
 from ..patterns import Unstructured
 from ..patterns.layout import Layout
-from ..pruning import choose_masks
+from ..pruning import masks_for_plan
 from . import registry
-from .request import Request, returned_mask, write_pruned
+from .request import PruneRequest, returned_mask, write_pruned
 
 # Set on a Parameter that was pruned with `with_mask=False`, whose zeros are free to change.
 UNMASKED = "_sparse_layers_unmasked"
@@ -32,7 +32,7 @@ _UNSUPPORTED = "not a Linear or Conv2D; asp.add_supported_layer adds it"
 
 
 @dataclass(frozen=True)
-class Survey:
+class SupportedWeights:
     """A model's weights as ASP sees them."""
 
     weights: list[Weight]
@@ -41,23 +41,23 @@ class Survey:
     unmatched: list[str]  # excluded names
 
 
-def survey(model: nn.Layer) -> Survey:
-    places = places_in(model)
-    weights = weights_in(places, _added_layout)
+def supported_weights(model: nn.Layer) -> SupportedWeights:
+    named_layers = list_layers(model)
+    weights = list_weights(named_layers, _added_layout)
     skipped, functions, unmatched = {}, {}, []
     for weight in weights:
-        names = (registry.added_name(weight.tensor, use.place.layer) for use in weight.uses)
+        names = (registry.added_name(weight.tensor, use.owner.layer) for use in weight.uses)
         name = next(filter(None, names), None)
         if function := registry.pruning_function(name):
             functions[weight] = function
         elif not (name or _is_supported(weight)):
             skipped[weight] = _UNSUPPORTED
     for name in registry.excluded_names():
-        picked = _excluded_by(name, places, weights)
+        picked = _excluded_by(name, named_layers, weights)
         if picked is None:
             unmatched.append(name)
         skipped |= dict.fromkeys(picked or (), "excluded")
-    return Survey(weights, skipped, functions, unmatched)
+    return SupportedWeights(weights, skipped, functions, unmatched)
 
 
 def _added_layout(layer: nn.Layer, parameter: Tensor) -> Layout | None:
@@ -73,63 +73,65 @@ def _was_made_supported(parameter: Tensor) -> bool:
 
 def _is_supported(weight: Weight) -> bool:
     return _was_made_supported(weight.tensor) or any(
-        isinstance(use.place.layer, (*LINEARS, nn.Conv2D))
-        or use.attribute in registered_names(use.place.layer)
+        isinstance(use.owner.layer, (*LINEARS, nn.Conv2D))
+        or use.attribute in registered_names(use.owner.layer)
         for use in weight.uses
     )
 
 
-def _excluded_by(name: str, places: list[Place], weights: list[Weight]) -> set[Weight] | None:
-    layers = [place.layer for place in places if place.layer.full_name() == name]
-    picks = [picked_by(selector, places, weights) for selector in (name, *layers)]
-    if any(registry.names_parameter(name, p.name) for p in places[0].layer.parameters()):
+def _excluded_by(
+    name: str, named_layers: list[NamedLayer], weights: list[Weight]
+) -> set[Weight] | None:
+    layers = [named.layer for named in named_layers if named.layer.full_name() == name]
+    picks = [picked_by(selector, named_layers, weights) for selector in (name, *layers)]
+    if any(registry.names_parameter(name, p.name) for p in named_layers[0].layer.parameters()):
         picks.append({w for w in weights if registry.names_parameter(name, w.tensor.name)})
     found = [picked for picked in picks if picked is not None]
     return set().union(*found) if found else None
 
 
-def prune_layers(model: nn.Layer, request: Request) -> dict[str, NDArray[Any]]:
-    pattern, found = request.pattern, survey(model)
+def prune_layers(model: nn.Layer, request: PruneRequest) -> dict[str, NDArray[Any]]:
+    pattern, found = request.pattern, supported_weights(model)
     # A user's function decides for itself which shapes it takes, as an unstructured pattern does.
     rules = [(set(found.functions), Unstructured(0.5)), (set(found.weights), pattern)]
     # ASP spares a convolution only if it has fewer than m inputs.
-    forced = {w for w in found.weights if isinstance(w.main_use.place.layer, nn.Conv2D)}
+    forced = {w for w in found.weights if isinstance(w.main_use.owner.layer, nn.Conv2D)}
     plan = plan_for(found.weights, rules, found.skipped, forced)
     planned = {weight for _, group in plan.groups for weight in group}
     ranked = [w for w in found.weights if w in planned and w not in found.functions]
-    choices = choose_masks(Plan([(pattern, ranked)]), as_method(None)) if ranked else {}
-    choices |= _ask_functions({w: f for w, f in found.functions.items() if w in planned}, request)
+    updates = masks_for_plan(Plan([(pattern, ranked)]), as_method(None)) if ranked else {}
+    updates |= _ask_functions({w: f for w, f in found.functions.items() if w in planned}, request)
     registry.warn_of_unmatched(found.unmatched)
 
     masks = {
-        weight.tensor.name: returned_mask(weight.tensor, choices.get(weight))
+        weight.tensor.name: returned_mask(weight.tensor, updates.get(weight))
         for weight in found.weights
         if weight not in found.skipped and weight.main_use.layout
     }
     with uninterrupted():
-        for weight, choice in list(choices.items()):
-            if not (weight.binding or (request.with_mask and not bool(choice.mask.all()))):
-                write_pruned(weight.tensor, choices.pop(weight))
+        for weight, update in list(updates.items()):
+            if not (weight.binding or (request.with_mask and not bool(update.mask.all()))):
+                write_pruned(weight.tensor, updates.pop(weight))
                 setattr(weight.tensor, UNMASKED, True)
                 plan.dense[weight] = "pruned without a mask"
-        put_masks_on(Plan([(pattern, list(choices))], plan.dense), choices)
+        apply_masks(Plan([(pattern, list(updates))], plan.dense), updates)
     return masks
 
 
 def _ask_functions(
-    functions: dict[Weight, registry.PruningFunction], request: Request
-) -> dict[Weight, Choice]:
+    functions: dict[Weight, registry.PruningFunction], request: PruneRequest
+) -> dict[Weight, MaskUpdate]:
     if not functions:
         return {}
-    choices, replicas = {}, Replicas()
+    updates, replicas = {}, Replicas()
     for weight, function in functions.items():
         tensor, layout = weight.tensor, weight.main_use.layout
         assert layout is not None
         with _paddle.computing_on(tensor):
-            choice = request.ask(function, tensor.name, weight.values(), layout)
-            choices[weight] = replace(
-                choice,
-                mask=replicas.agreed(tensor, choice.mask),
-                values=replicas.agreed(tensor, widened(choice.values)).astype(tensor.dtype),
+            update = request.ask(function, tensor.name, weight.values(), layout)
+            updates[weight] = replace(
+                update,
+                mask=replicas.agreed(tensor, update.mask),
+                values=replicas.agreed(tensor, widened(update.values)).astype(tensor.dtype),
             )
-    return choices
+    return updates

@@ -11,7 +11,7 @@ from .._paddle import programs
 from ..model.layer_types import TIED
 from ..model.selectors import covers
 from ..patterns.layout import Layout
-from ..programs.uses import Use, Uses
+from ..programs.uses import OperatorUse, UseIndex
 from . import registry
 from .registry import is_mask_key, mask_key
 
@@ -30,7 +30,7 @@ class ProgramWeight:
 
 def weights_of(program: Any) -> dict[str, ProgramWeight]:
     operators, parameters = programs.operators(program), programs.parameters(program)
-    uses, masters = Uses(operators), defaultdict(list)
+    uses, masters = UseIndex(operators), defaultdict(list)
     trainable = {name for name, variable in parameters.items() if programs.is_trainable(variable)}
     escaping: set[Hashable] = set()
     for operator in operators:
@@ -81,7 +81,9 @@ def excluded_in(
     }
 
 
-def _decide(uses: list[Use], shape: Sequence[int], added: bool) -> tuple[Layout | None, str | None]:
+def _decide(
+    uses: list[OperatorUse], shape: Sequence[int], added: bool
+) -> tuple[Layout | None, str | None]:
     layouts = {use.layout for use in uses if use.layout}
     if len(layouts) > 1:
         return None, "used by operators that reduce over different axes"

@@ -100,7 +100,7 @@ def _state_dict(state: _State, method: Any, /) -> dict[str, Any]:
 
 def _set_state_dict(state: _State, method: Any, /, state_dict: Mapping[str, Any]) -> Any:
     state_dict = {key: _paddle.untagged(value) for key, value in state_dict.items()}
-    choices = resuming.saved_masks(core.parameters_of(state.optimizer), state_dict)
+    updates = resuming.saved_masks(core.parameters_of(state.optimizer), state_dict)
     result = method({k: v for k, v in state_dict.items() if not is_mask_key(k)})
-    resuming.install(choices)
+    resuming.install(updates)
     return result

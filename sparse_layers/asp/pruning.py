@@ -14,7 +14,7 @@ from .algorithms import MaskAlgo
 from .dynamic import prune_layers
 from .graph import excluded_in, program_using
 from .registry import excluded_names
-from .request import Request
+from .request import PruneRequest
 from .static import prune_program
 
 _ALGORITHMS = {algorithm.name.lower(): algorithm for algorithm in MaskAlgo}
@@ -48,7 +48,7 @@ def prune_model(
     """
     if not isinstance(mask_algo, str) or mask_algo not in _ALGORITHMS:
         raise ValueError(f"mask_algo must be one of {list(_ALGORITHMS)}, got {mask_algo!r}")
-    request = Request(n, m, _ALGORITHMS[mask_algo], with_mask)
+    request = PruneRequest(n, m, _ALGORITHMS[mask_algo], with_mask)
     if programs.is_program(model):
         return prune_program(model, request, excluded_in(model, {}, excluded_names(model)))
     if not isinstance(model, nn.Layer):

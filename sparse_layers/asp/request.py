@@ -12,8 +12,8 @@ from paddle import Tensor
 
 from .. import _paddle
 from .._utils.tensors import array_dtype, to_array
-from ..masks.update import Choice
-from ..masks.zeroing import erase
+from ..masks.update import MaskUpdate
+from ..masks.zeroing import zero_pruned
 from ..patterns import NM
 from ..patterns.layout import Layout
 from .algorithms import MaskAlgo, pattern_for
@@ -21,7 +21,7 @@ from .registry import PruningFunction
 
 
 @dataclass(frozen=True)
-class Request:
+class PruneRequest:
     n: int
     m: int
     algorithm: MaskAlgo
@@ -31,7 +31,9 @@ class Request:
     def pattern(self) -> NM:
         return pattern_for(self.algorithm, self.n, self.m)
 
-    def ask(self, function: PruningFunction, name: str, weight: Tensor, layout: Layout) -> Choice:
+    def ask(
+        self, function: PruningFunction, name: str, weight: Tensor, layout: Layout
+    ) -> MaskUpdate:
         """Return what `function` makes of a copy of `weight`, after checking it."""
         result = function(to_array(weight), self.m, self.n, self.algorithm, name)
         where = f'the pruning function for "{name}"'
@@ -48,18 +50,18 @@ class Request:
                 raise ValueError(f"{where} returned a {label} that is not all finite numbers")
         adjusted = _paddle.copy_beside(values.astype(np.float64), weight).astype(weight.dtype)
         kept = _paddle.copy_beside(mask != 0, weight)
-        return Choice(layout, self.pattern, kept, None, adjusted, is_foreign=True)
+        return MaskUpdate(layout, self.pattern, kept, None, adjusted, is_external=True)
 
 
-def returned_mask(weight: Tensor, choice: Choice | None) -> NDArray[Any]:
+def returned_mask(weight: Tensor, update: MaskUpdate | None) -> NDArray[Any]:
     """A mask as `prune_model` returns it: ones for a weight that it could not prune."""
     dtype = array_dtype(weight)
-    return choice.mask.numpy().astype(dtype) if choice else np.ones(weight.shape, dtype)
+    return update.mask.numpy().astype(dtype) if update else np.ones(weight.shape, dtype)
 
 
-def write_pruned(tensor: Tensor, choice: Choice) -> None:
+def write_pruned(tensor: Tensor, update: MaskUpdate) -> None:
     """Carry out a choice, in place, on a weight or a master copy that has no binding."""
     with _paddle.computing_on(tensor):
-        if choice.values is not None:
-            paddle.assign(choice.values.astype(tensor.dtype), _paddle.alias(tensor))
-        erase(tensor, choice.mask)
+        if update.values is not None:
+            paddle.assign(update.values.astype(tensor.dtype), _paddle.alias(tensor))
+        zero_pruned(tensor, update.mask)

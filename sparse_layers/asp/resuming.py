@@ -14,20 +14,20 @@ from .. import _paddle
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import exceeds, magnitude, nonzero
 from ..masks import binding_of
-from ..masks.update import Choice
-from ..model.masking import put_masks_on
+from ..masks.update import MaskUpdate
+from ..model.masking import apply_masks
 from ..model.plan import Plan
 from ..model.weights import Weight
 from ..patterns import NM
 from ..patterns.detection import pattern_of
 from . import registry
-from .dynamic import UNMASKED, survey
+from .dynamic import UNMASKED, supported_weights
 from .registry import is_mask_key, mask_key
 
 _EXPECTED = NM(2, 4)
 
 
-def saved_masks(parameters: list[Tensor], state: Mapping[str, Any]) -> dict[Weight, Choice]:
+def saved_masks(parameters: list[Tensor], state: Mapping[str, Any]) -> dict[Weight, MaskUpdate]:
     """Read and check the masks that `state` has for these Parameters, changing nothing."""
     keys = {key for key in state if is_mask_key(key)}
     if not keys:
@@ -40,17 +40,17 @@ def saved_masks(parameters: list[Tensor], state: Mapping[str, Any]) -> dict[Weig
             f'mask for "{missing[0]}". Build the layers in the order of the run that saved it, '
             "since their generated names depend on that"
         )
-    choices = {}
+    updates = {}
     # Under a schedule the masks are the model's, and putting these on would end it.
-    for weight in (w for w in weights if not (w.binding and w.binding.enrolment)):
+    for weight in (w for w in weights if not (w.binding and w.binding.schedule_entry)):
         key, layout = mask_key(weight.tensor.name), weight.main_use.layout
         # Paddle's ASP saves ones for a weight that it has not pruned.
         if key not in keys or bool((mask := _checked(key, state[key], weight.tensor)).all()):
             continue
         layout = layout or registry.assumed_layout(weight.tensor.shape)
         expected = weight.binding.pattern if weight.binding else _EXPECTED
-        choices[weight] = Choice(layout, expected, mask, None, is_foreign=True)
-    return _sparing_loaded_weights(choices)
+        updates[weight] = MaskUpdate(layout, expected, mask, None, is_external=True)
+    return _sparing_loaded_weights(updates)
 
 
 def _checked(key: str, mask: Any, weight: Tensor) -> Tensor:
@@ -61,12 +61,12 @@ def _checked(key: str, mask: Any, weight: Tensor) -> Tensor:
     return _paddle.copy_beside(nonzero(mask) if isinstance(mask, Tensor) else mask != 0, weight)
 
 
-def _sparing_loaded_weights(choices: dict[Weight, Choice]) -> dict[Weight, Choice]:
+def _sparing_loaded_weights(updates: dict[Weight, MaskUpdate]) -> dict[Weight, MaskUpdate]:
     """Leave out the masks that would cut into weights which were loaded sparse."""
     spared = [
         weight
-        for weight, choice in choices.items()
-        if exceeds(nonzero(weight.tensor), choice.mask) and _came_sparse(weight)
+        for weight, update in updates.items()
+        if exceeds(nonzero(weight.tensor), update.mask) and _came_sparse(weight)
     ]
     if spared:
         warnings.warn(
@@ -74,7 +74,7 @@ def _sparing_loaded_weights(choices: dict[Weight, Choice]) -> dict[Weight, Choic
             "those keep their own zeros. Are the two checkpoints from the same run?",
             stacklevel=4,
         )
-    return {weight: choice for weight, choice in choices.items() if weight not in spared}
+    return {weight: update for weight, update in updates.items() if weight not in spared}
 
 
 def _came_sparse(weight: Weight) -> bool:
@@ -84,28 +84,30 @@ def _came_sparse(weight: Weight) -> bool:
     return weight.binding.kept_magnitude in (None, 1.0)
 
 
-def install(choices: dict[Weight, Choice]) -> None:
-    if choices:
+def install(updates: dict[Weight, MaskUpdate]) -> None:
+    if updates:
         with uninterrupted():
-            put_masks_on(Plan([(_EXPECTED, list(choices))]), choices)
+            apply_masks(Plan([(_EXPECTED, list(updates))]), updates)
 
 
 def adopt_zeros(parameters: list[Tensor]) -> None:
     """Mask the weights that are N:M already, as those loaded from a pruned checkpoint are."""
     suspects = [p for p in parameters if _has_loose_zeros(p)]
-    choices = {}
+    updates = {}
     for weight in _prunable(suspects):
         if (layout := weight.main_use.layout) and (pattern := _own_pattern(weight)):
-            choices[weight] = Choice(layout, pattern, nonzero(weight.tensor), None, is_foreign=True)
-    if choices:
-        example = next(iter(choices)).tensor.name
+            updates[weight] = MaskUpdate(
+                layout, pattern, nonzero(weight.tensor), None, is_external=True
+            )
+    if updates:
+        example = next(iter(updates)).tensor.name
         warnings.warn(
             f'found weights that are n:m sparse but have no mask, such as "{example}"; their zeros '
             "will be kept. Call asp.prune_model after loading weights to say so, or "
             "asp.set_excluded_layers to train them dense",
             stacklevel=4,
         )
-    install(choices)
+    install(updates)
 
 
 def _has_loose_zeros(parameter: Tensor) -> bool:
@@ -146,8 +148,8 @@ def _prunable(parameters: list[Tensor]) -> list[Weight]:
             "asp.prune_model after loading the weights",
             stacklevel=5,
         )
-    surveys = [survey(root) for root, own in held.items() if own]
+    models = [supported_weights(root) for root, own in held.items() if own]
     weights = {
-        id(w.tensor): w for s in surveys for w in s.weights if w.binding or w not in s.skipped
+        id(w.tensor): w for s in models for w in s.weights if w.binding or w not in s.skipped
     }
     return [weights[id(parameter)] for parameter in parameters if id(parameter) in weights]

@@ -13,22 +13,22 @@ from .. import _paddle
 from .._paddle import programs
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import is_finite, magnitude
-from ..masks.update import Candidate, Choice, choose
+from ..masks.update import Candidate, MaskUpdate, compute_masks
 from ..model.plan import nothing_to_prune
 from . import registry
 from .graph import ProgramWeight, has_updates, weights_of
 from .registry import mask_key
-from .request import Request, returned_mask, write_pruned
+from .request import PruneRequest, returned_mask, write_pruned
 
 
 def prune_program(
-    program: Any, request: Request, exclusions: Mapping[str, set[str]]
+    program: Any, request: PruneRequest, exclusions: Mapping[str, set[str]]
 ) -> dict[str, NDArray[Any]]:
     pattern, weights = request.pattern, weights_of(program)
     excluded = set().union(*exclusions.values())
     wanted = {name: weight for name, weight in weights.items() if name not in excluded}
     reasons = {name: weight.reason for name, weight in wanted.items() if weight.reason}
-    choices, tensors = {}, {}
+    updates, tensors = {}, {}
     with _paddle.eager_mode():
         for name, weight in wanted.items():
             if weight.layout is None:
@@ -37,29 +37,29 @@ def prune_program(
             if not weight.function and (obstacle := pattern.obstacle(weight.layout)):
                 reasons[name] = obstacle
             else:
-                choices[name] = _choose(name, weight, tensors[name], request)
-        masks = {name: returned_mask(tensor, choices.get(name)) for name, tensor in tensors.items()}
-        if not choices:
+                updates[name] = _choose(name, weight, tensors[name], request)
+        masks = {name: returned_mask(tensor, updates.get(name)) for name, tensor in tensors.items()}
+        if not updates:
             why = {name: reasons.get(name, "excluded, or an embedding") for name in weights}
             raise ValueError(nothing_to_prune(why))
         # A program cloned for testing has no masks itself, but shares the training one's scope.
         present = programs.parameters(program)
         held = {
-            n for n in choices if mask_key(n) in present or programs.stored(mask_key(n)) is not None
+            n for n in updates if mask_key(n) in present or programs.stored(mask_key(n)) is not None
         }
         if request.with_mask:
-            _check_masks(program, {name: weights[name] for name in choices}, held)
+            _check_masks(program, {name: weights[name] for name in updates}, held)
         registry.warn_of_unmatched(name for name, picked in exclusions.items() if not picked)
         if reasons:
             lines = [f"{name}: {reason}" for name, reason in reasons.items()]
             warnings.warn("\n  ".join(["these weights stay dense:", *lines]), stacklevel=3)
         with uninterrupted():
-            for name, choice in choices.items():
+            for name, update in updates.items():
                 for target in (tensors[name], *map(programs.stored, weights[name].masters)):
                     if target is not None:
-                        write_pruned(target, choice)
+                        write_pruned(target, update)
                 if name in held:
-                    programs.store(mask_key(name), choice.mask.astype(tensors[name].dtype))
+                    programs.store(mask_key(name), update.mask.astype(tensors[name].dtype))
     return masks
 
 
@@ -90,9 +90,9 @@ def _check_masks(program: Any, weights: Mapping[str, ProgramWeight], held: set[s
         )
 
 
-def _choose(name: str, weight: ProgramWeight, values: Tensor, request: Request) -> Choice:
+def _choose(name: str, weight: ProgramWeight, values: Tensor, request: PruneRequest) -> MaskUpdate:
     assert weight.layout is not None
     if weight.function:
         return request.ask(weight.function, name, values, weight.layout)
     candidate = Candidate(weight.layout, lambda: values, lambda: magnitude(values))
-    return choose(request.pattern, [candidate])[0]
+    return compute_masks(request.pattern, [candidate])[0]

@@ -23,7 +23,7 @@ class _Abandoned(BaseException):
     """Unwinds a paused pass. It is no `Exception`, so that a model's own handlers let it by."""
 
 
-class Run(Generic[Stop]):
+class PausablePass(Generic[Stop]):
     """`work` is given a function that it calls to pause.
 
     Attributes:

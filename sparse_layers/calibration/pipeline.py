@@ -15,7 +15,7 @@ from paddle import Tensor, nn
 from .. import _paddle
 from .._paddle import threads
 from ..model.examples import call, tensors_in
-from .passes import Run
+from .passes import PausablePass
 
 _BUDGET = "SPARSE_LAYERS_CALIBRATION_GB"
 _CPU_BYTES = 2 * 10**9
@@ -23,7 +23,7 @@ _MOST_PAUSED = 512
 _SWEEP_BYTES = 2**25  # of activations, between two returns of freed memory
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """A layer that is about to run."""
 
     target: int  # the number of its weight
@@ -31,7 +31,7 @@ class Call(NamedTuple):
     x: Tensor | None
 
 
-class Streams:
+class SequentialPipeline:
     """Each batch waits at the first layer that is not solved yet.
 
     A batch that does not fit the memory budget runs from the start again for each layer instead.
@@ -62,11 +62,11 @@ class Streams:
         sizes = [sum(prod(tensor.shape) for tensor in tensors_in(batch)) for batch in batches]
         self._repeats: Counter[int] = Counter()
         for index in sorted({sizes.index(min(sizes)), sizes.index(max(sizes))}):
-            calls: list[Call] = []
+            calls: list[LayerCall] = []
             self._forward(index, shared, partial(_record_without_input, calls))
             self._repeats |= Counter(now.target for now in calls)
 
-    def next_calls(self) -> Iterator[tuple[Call, Call | None]]:
+    def next_calls(self) -> Iterator[tuple[LayerCall, LayerCall | None]]:
         """Each batch's next open layer, and the dense model's call of it if that is at hand.
 
         Batches may have taken different branches. The layer with the lowest number is due.
@@ -94,7 +94,7 @@ class Streams:
     def runs_repeatedly(self, target: int) -> bool:
         return self._repeats[target] > 1
 
-    def all_calls(self, target: int) -> Iterator[tuple[Call, Call | None]]:
+    def all_calls(self, target: int) -> Iterator[tuple[LayerCall, LayerCall | None]]:
         """Every call of a layer that runs several times in a pass. This takes whole passes."""
         for index in range(len(self._batches)):
             found = [self._calls_of(target, index, tensors) for tensors in self._tensors]
@@ -106,29 +106,31 @@ class Streams:
             run.abandon()
         self._runs.clear()
 
-    def _calls_of(self, target: int, index: int, tensors: dict[int, Tensor]) -> list[Call]:
+    def _calls_of(self, target: int, index: int, tensors: dict[int, Tensor]) -> list[LayerCall]:
         calls = []
 
-        def record(now: Call) -> None:
+        def record(now: LayerCall) -> None:
             if now.target == target:
                 calls.append(now._replace(x=None if now.x is None else now.x.clone()))
 
         self._forward(index, tensors, record)
         return calls
 
-    def _new_run(self, index: int, tensors: dict[int, Tensor]) -> Run[Call]:
-        def work(pause: Callable[[Call], None]) -> None:
+    def _new_run(self, index: int, tensors: dict[int, Tensor]) -> PausablePass[LayerCall]:
+        def work(pause: Callable[[LayerCall], None]) -> None:
             self._forward(
                 index, tensors, lambda now: pause(now) if now.target in self.open else None
             )
 
-        return Run(work)
+        return PausablePass(work)
 
-    def _forward(self, index: int, tensors: dict[int, Tensor], see: Callable[[Call], None]) -> None:
+    def _forward(
+        self, index: int, tensors: dict[int, Tensor], see: Callable[[LayerCall], None]
+    ) -> None:
         # Layers of its own over shared tensors, since a forward may keep state in attributes.
         copies: dict[int, Any] = dict(tensors)
         model = copy.deepcopy(self._model, copies)
-        own = {copies[id(layer)]: Call(n, layer, None) for layer, n in self._targets.items()}
+        own = {copies[id(layer)]: LayerCall(n, layer, None) for layer, n in self._targets.items()}
         del copies
         for layer, blank in own.items():
             # Not a hook, which `layer.forward(x)` would skip.
@@ -142,11 +144,13 @@ class Streams:
                 del vars(layer)["forward"]
 
 
-def _record_without_input(calls: list[Call], now: Call) -> None:
+def _record_without_input(calls: list[LayerCall], now: LayerCall) -> None:
     calls.append(now._replace(x=None))
 
 
-def _announced(forward: Any, blank: Call, see: Callable[[Call], None]) -> Callable[..., Any]:
+def _announced(
+    forward: Any, blank: LayerCall, see: Callable[[LayerCall], None]
+) -> Callable[..., Any]:
     def announced(*args: Any, **kwargs: Any) -> Any:
         see(blank._replace(x=next(tensors_in([args, kwargs]), None)))
         return forward(*args, **kwargs)

@@ -14,7 +14,7 @@ import paddle
 from .._utils import files
 from .._utils.tables import format_table, printable, with_prefix
 from ..deploy.inspection.findings import Finding, examine
-from ..deploy.inspection.opening import weights_in
+from ..deploy.inspection.opening import read_weights
 from ..patterns import Pattern, as_pattern
 from ..reporting import plots
 
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     paddle.set_device("cpu")
     try:
-        kind, weights = weights_in(files.as_path(options.file))
+        kind, weights = read_weights(files.as_path(options.file))
         findings = examine(weights, options.require, options.exclude)
         summary = _as_dict(options.file, kind, findings, options.require)
         if options.plot:

@@ -18,15 +18,15 @@ from .._utils.interrupts import uninterrupted
 from .._utils.tables import listed
 from .._utils.tensors import dtype_name, nonzero
 from ..masks.distributed import refuse_stage_3
-from ..masks.update import Choice
-from ..model.masking import bind, take_masks_off, warn_if_short
+from ..masks.update import MaskUpdate
+from ..model.masking import attach_masks, remove_masks, warn_if_unfinished
 from ..model.plan import Plan, check_room_for_mask
-from ..model.weights import Weight, places_in, weights_in
+from ..model.weights import Weight, list_layers, list_weights
 from ..patterns import Pattern
 from ..patterns.detection import pattern_satisfied
-from ..patterns.unstructured import whole_of
+from ..patterns.unstructured import parent_pattern
 from . import packed_format
-from .packed_format import Checkpoint, Entry
+from .packed_format import Checkpoint, PackedTensor
 
 Model = TypeVar("Model", bound=nn.Layer)
 
@@ -51,10 +51,10 @@ def save(model: nn.Layer, path: files.PathLike) -> None:
     Example:
         >>> save(model, "out/net.safetensors")
     """
-    weights = weights_in(places_in(model))
+    weights = list_weights(list_layers(model))
     target = files.as_target(path)
     require("safetensors", "safetensors")
-    warn_if_short(weights)
+    warn_if_unfinished(weights)
     by_id = {id(weight.tensor): weight for weight in weights}
     finalized = not any(weight.binding for weight in weights)
     checkpoint, keys = Checkpoint(), dict[int, str]()
@@ -64,7 +64,7 @@ def save(model: nn.Layer, path: files.PathLike) -> None:
         elif id(tensor) in by_id:
             checkpoint.entries[key] = _weight_entry(by_id[id(tensor)], finalized)
         else:
-            checkpoint.entries[key] = Entry(tuple(tensor.shape), _paddle.host_array(tensor))
+            checkpoint.entries[key] = PackedTensor(tuple(tensor.shape), _paddle.host_array(tensor))
     if not any(entry.pattern for entry in checkpoint.entries.values()):
         warnings.warn("no weight of this model is sparse; call sparsify first", stacklevel=2)
     packed_format.write(checkpoint, target)
@@ -80,17 +80,19 @@ def state_without_masks(model: nn.Layer, weights: list[Weight]) -> dict[str, Ten
     return state
 
 
-def _weight_entry(weight: Weight, finalized: bool) -> Entry:
+def _weight_entry(weight: Weight, finalized: bool) -> PackedTensor:
     array, binding = _paddle.host_array(weight.tensor), weight.binding
     if binding:
         with _paddle.computing_on(binding.mask):
             mask = _paddle.host_array(nonzero(binding.mask))
-        pattern = binding.present_pattern() or binding.pattern
+        pattern = binding.current_pattern() or binding.pattern
         packed = bitmaps.pack(array, mask)
-        return Entry(array.shape, *packed, binding.layout, pattern, binding.kept_magnitude)
+        return PackedTensor(array.shape, *packed, binding.layout, pattern, binding.kept_magnitude)
     obstacle = weight.obstacle()
     layout = None if obstacle else weight.main_use.layout
-    entry = Entry(array.shape, array, layout=layout, spared=obstacle or weight.why_spared())
+    entry = PackedTensor(
+        array.shape, array, layout=layout, spared=obstacle or weight.why_dense_by_default()
+    )
     if array.dtype.kind not in "fiu":
         return entry
     kept = array.view(f"u{array.itemsize}") != 0  # by bits, so that -0.0 comes back as it was
@@ -132,7 +134,7 @@ def load(model: Model, path: files.PathLike) -> Model:
     Example:
         >>> model = load(Net(), "out/net.safetensors")
     """
-    weights = weights_in(places_in(model))
+    weights = list_weights(list_layers(model))
     state = state_without_masks(model, weights)
     source = files.as_path(path)
     checkpoint = packed_format.read(source)
@@ -144,24 +146,30 @@ def load(model: Model, path: files.PathLike) -> Model:
 
     loaded = {id(tensor): (tensor, entries[key]) for key, tensor in state.items()}
     found = {weight: loaded[key][1] for key, weight in by_id.items() if key in loaded}
-    choices = {weight: _choice(weight, entry) for weight, entry in found.items() if entry.pattern}
-    unmasked = [weight for weight in found if weight.binding and weight not in choices]
+    updates = {
+        weight: _mask_update(weight, entry) for weight, entry in found.items() if entry.pattern
+    }
+    unmasked = [weight for weight in found if weight.binding and weight not in updates]
     if unmasked:
         message = f'"{source}" has these weights dense, so they lose their masks:'
         warnings.warn(message + listed(map(str, unmasked)), stacklevel=2)
-    enrolments = {w: w.binding.enrolment for w in choices if w.binding and w.binding.enrolment}
-    if any(enrolment.course.keeps_pruned_values for enrolment in enrolments.values()):
+    schedule_entries = {
+        w: w.binding.schedule_entry for w in updates if w.binding and w.binding.schedule_entry
+    }
+    if any(
+        schedule_entry.runner.keeps_pruned_values for schedule_entry in schedule_entries.values()
+    ):
         warnings.warn(
             "a packed file lacks the values behind its masks, which SRSTE trains on; to resume "
             "exactly, use a state dict from paddle.save",
             stacklevel=2,
         )
-    plan = _plan(choices)
+    plan = _plan(updates)
     with uninterrupted():
-        take_masks_off(unmasked)
-        if fresh := [weight.tensor for weight in choices if not weight.binding]:
+        remove_masks(unmasked)
+        if fresh := [weight.tensor for weight in updates if not weight.binding]:
             _paddle.forget_traces(fresh)
-        bind(plan, choices, enrolments)
+        attach_masks(plan, updates, schedule_entries)
         for tensor, entry in loaded.values():
             if not entry.pattern:
                 _fill(entry, tensor)
@@ -169,7 +177,7 @@ def load(model: Model, path: files.PathLike) -> Model:
 
 
 def _mismatches(
-    entries: dict[str, Entry], state: dict[str, Tensor], weights: dict[int, Weight]
+    entries: dict[str, PackedTensor], state: dict[str, Tensor], weights: dict[int, Weight]
 ) -> list[str]:
     faults = [f'the file lacks "{key}"' for key in state if key not in entries]
     faults += [f'the model lacks "{key}"' for key in entries if key not in state]
@@ -190,13 +198,13 @@ def _mismatches(
     return faults
 
 
-def _are_equal(one: Entry, other: Entry) -> bool:
+def _are_equal(one: PackedTensor, other: PackedTensor) -> bool:
     if one is other:
         return True
     return one.pattern == other.pattern and one.whole().tobytes() == other.whole().tobytes()
 
 
-def _why_no_mask(weight: Weight | None, entry: Entry) -> str | None:
+def _why_no_mask(weight: Weight | None, entry: PackedTensor) -> str | None:
     if weight is None:
         return "it is no weight of a known layer; register_layer can add it"
     if obstacle := weight.obstacle():
@@ -207,26 +215,28 @@ def _why_no_mask(weight: Weight | None, entry: Entry) -> str | None:
     return None
 
 
-def _choice(weight: Weight, entry: Entry) -> Choice:
+def _mask_update(weight: Weight, entry: PackedTensor) -> MaskUpdate:
     check_room_for_mask(weight)
     layout = weight.main_use.layout
     assert layout is not None
     assert entry.pattern is not None
     mask = _paddle.copy_beside(entry.flags().reshape(entry.shape), weight.tensor)
     # A schedule must notice masks from another step than its own.
-    foreign = entry.kept_magnitude is None or bool(weight.binding and weight.binding.enrolment)
+    foreign = entry.kept_magnitude is None or bool(weight.binding and weight.binding.schedule_entry)
     fill = partial(_fill, entry)
-    return Choice(layout, entry.pattern, mask, entry.kept_magnitude, fill=fill, is_foreign=foreign)
+    return MaskUpdate(
+        layout, entry.pattern, mask, entry.kept_magnitude, fill=fill, is_external=foreign
+    )
 
 
-def _plan(choices: dict[Weight, Choice]) -> Plan:
+def _plan(updates: dict[Weight, MaskUpdate]) -> Plan:
     groups: dict[Pattern, list[Weight]] = {}
-    for weight, choice in choices.items():
-        groups.setdefault(whole_of(choice.pattern), []).append(weight)
+    for weight, update in updates.items():
+        groups.setdefault(parent_pattern(update.pattern), []).append(weight)
     return Plan(list(groups.items()))
 
 
-def _fill(entry: Entry, tensor: Tensor) -> None:
+def _fill(entry: PackedTensor, tensor: Tensor) -> None:
     if 0 in entry.shape:
         return
     with _paddle.writing_to(tensor) as array:

@@ -14,7 +14,7 @@ from .._paddle import saved
 from .._utils import files
 from ..model.copies import inference_copy
 from ..model.examples import as_tensors
-from ..model.weights import places_in
+from ..model.weights import list_layers
 from . import onnx_models
 from .kernels.layers import Packed
 
@@ -38,7 +38,7 @@ def export(model: nn.Layer, path: files.PathLike, input_spec: Sequence[Any]) -> 
     Example:
         >>> export(model, "out/net.onnx", [InputSpec([None, 3, 224, 224])])
     """
-    if any(isinstance(place.layer, Packed) for place in places_in(model)):
+    if any(isinstance(named.layer, Packed) for named in list_layers(model)):
         raise ValueError(
             "a copy from accelerate needs its kernels, so save it with paddle.jit.save, or export "
             "the original model"

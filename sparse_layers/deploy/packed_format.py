@@ -29,7 +29,7 @@ class ForeignFile(ValueError):
 
 
 @dataclass(frozen=True)
-class Entry:
+class PackedTensor:
     """One tensor of a state dict. bfloat16 is held as its `uint16` bits, as Paddle does."""
 
     shape: tuple[int, ...]
@@ -56,7 +56,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, PackedTensor] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # other keys of a shared tensor
 
 
@@ -144,7 +144,7 @@ def _check_container(path: Path) -> None:
         raise ValueError(f'"{path}" is not a packed checkpoint from sparse_layers.save{advice}')
 
 
-def _record(key: str, entry: Entry) -> dict[str, Any]:
+def _record(key: str, entry: PackedTensor) -> dict[str, Any]:
     layout = entry.layout
     record = {
         "key": key,
@@ -177,7 +177,7 @@ def _checkpoint(index: dict[str, Any], tensors: dict[str, Array]) -> Checkpoint:
     return Checkpoint(entries, aliases)
 
 
-def _entry(record: dict[str, Any], tensors: dict[str, Array]) -> Entry:
+def _entry(record: dict[str, Any], tensors: dict[str, Array]) -> PackedTensor:
     key, bitmap, pattern = record["key"], None, None
     if "shape" in record:
         shape = _sizes(record["shape"])
@@ -198,7 +198,7 @@ def _entry(record: dict[str, Any], tensors: dict[str, Array]) -> Entry:
             raise ValueError(f'"{key}" cannot have the pattern {pattern}')
     share, spared = record.get("kept_magnitude"), record.get("spared")
     share = None if share is None else float(share)
-    return Entry(shape, values, bitmap, layout, pattern, share, spared and _text(spared))
+    return PackedTensor(shape, values, bitmap, layout, pattern, share, spared and _text(spared))
 
 
 def _layout(record: dict[str, Any], shape: tuple[int, ...]) -> Layout:

@@ -15,11 +15,11 @@ from ..patterns import Pattern
 from ..patterns.detection import pattern_of
 from . import straight_through
 from .distributed import refuse_stage_3
-from .global_group import Pool
+from .global_group import GlobalGroup
 from .loading import SetMask, SetWeight
-from .schedule_entry import Enrolment
-from .update import Choice
-from .zeroing import Eraser, erase
+from .schedule_entry import ScheduleEntry
+from .update import MaskUpdate
+from .zeroing import CachedZeroing, zero_pruned
 
 
 class Binding:
@@ -43,12 +43,12 @@ class Binding:
         just_written: Whether `weight.set_value` was the last thing to happen to it.
     """
 
-    def __init__(self, weight: Tensor, choice: Choice) -> None:
-        self.layout = choice.layout
-        self.mask = _paddle.as_buffer(choice.mask, f"{weight.name}_mask")
-        self._describe(choice)
-        self.enrolment: Enrolment | None = None
-        self.pool: Pool | None = None
+    def __init__(self, weight: Tensor, update: MaskUpdate) -> None:
+        self.layout = update.layout
+        self.mask = _paddle.as_buffer(update.mask, f"{weight.name}_mask")
+        self._describe(update)
+        self.schedule_entry: ScheduleEntry | None = None
+        self.group: GlobalGroup | None = None
         self.unpruned: Tensor | None = None
         self.just_written = False
         self._traced = self._refreshed = False
@@ -61,24 +61,24 @@ class Binding:
     @property
     def keeps_pruned_values(self) -> bool:
         """Whether a schedule needs the stored weight dense behind the mask."""
-        return self.enrolment is not None and self.enrolment.course.keeps_pruned_values
+        return self.schedule_entry is not None and self.schedule_entry.runner.keeps_pruned_values
 
-    def enrol(self, enrolment: Enrolment | None) -> None:
-        if self.enrolment:
-            self.enrolment.course.members.pop(id(self), None)
-        self.enrolment = enrolment
-        if enrolment:
-            enrolment.course.members[id(self)] = self
+    def join_schedule(self, schedule_entry: ScheduleEntry | None) -> None:
+        if self.schedule_entry:
+            self.schedule_entry.runner.members.pop(id(self), None)
+        self.schedule_entry = schedule_entry
+        if schedule_entry:
+            schedule_entry.runner.members[id(self)] = self
 
     def before_forward(self) -> None:
         """Zero the pruned places of the weight."""
         refuse_stage_3(self.weight)
         self._end_loading()
-        self._eraser.refresh()
+        self._zeroing.refresh()
         # A traced program trains without this call, so it cannot vouch for the next update.
         self._refreshed = not self._traced
         if not self.keeps_pruned_values:
-            self._eraser.erase_weight(self.weight)
+            self._zeroing.zero_weight(self.weight)
 
     def after_update(self, masters: Iterable[Tensor]) -> None:
         """Zero the pruned places of the weight and of its master copies."""
@@ -87,22 +87,22 @@ class Binding:
             return
         self._refresh_once()
         self._refreshed = False
-        self._eraser.erase_weight(self.weight)
+        self._zeroing.zero_weight(self.weight)
         for master in masters:
             # Sharding may keep a flat slice under the weight's name, at an offset of its own.
             if tuple(master.shape) == self.layout.shape:
-                self._eraser.erase_other(master)
+                self._zeroing.zero_tensor(master)
 
     def masked_in_graph(self) -> Any:
         """Record `weight * mask` in the program that is being traced."""
         self._traced, self._refreshed = True, False
         weight = _paddle.graph_value(self.weight)
         mask = _paddle.graph_value(self.mask).astype(weight.dtype)
-        course = self.enrolment and self.enrolment.course
-        if course and _paddle.is_saving():
-            if _paddle.is_new_to_trace(course):
-                course.warn_if_short()
-        elif course and course.needs_dense_gradient:
+        runner = self.schedule_entry and self.schedule_entry.runner
+        if runner and _paddle.is_saving():
+            if _paddle.is_new_to_trace(runner):
+                runner.warn_if_unfinished()
+        elif runner and runner.needs_dense_gradient:
             return straight_through.traced(weight, mask)
         return weight * mask
 
@@ -112,54 +112,54 @@ class Binding:
         self._refresh_once()
         weight = self.weight
         return straight_through.StraightThrough.apply(
-            weight, lambda: self._eraser.masked_copy(weight)
+            weight, lambda: self._zeroing.masked_copy(weight)
         )
 
     def pruned_values(self) -> Tensor:
         """A new tensor with what lies behind the mask, and zeros elsewhere."""
         self._refresh_once()
-        return self._eraser.masked_copy(self.weight, inverted=True)
+        return self._zeroing.masked_copy(self.weight, inverted=True)
 
-    def remask(self, choice: Choice) -> None:
+    def remask(self, update: MaskUpdate) -> None:
         """Change the mask in the course of training."""
         self._end_loading()
-        self.adopt(choice)
+        self.adopt(update)
         self._refreshed = False
 
-    def apply(self, choice: Choice, pool: Pool | None) -> None:
+    def apply(self, update: MaskUpdate, group: GlobalGroup | None) -> None:
         """Prune the weight with a newly chosen mask."""
-        self.layout = choice.layout
-        self._join(pool)
-        if choice.values is not None:
+        self.layout = update.layout
+        self._join(group)
+        if update.values is not None:
             self._end_loading()
-            paddle.assign(choice.values, _paddle.alias(self.weight))
-        self.adopt(choice)
+            paddle.assign(update.values, _paddle.alias(self.weight))
+        self.adopt(update)
         self._end_loading()
 
-    def adopt(self, choice: Choice) -> None:
+    def adopt(self, update: MaskUpdate) -> None:
         """Replace the mask, starting from any values that a load has only just zeroed."""
         weight = self.weight
-        self._describe(choice)
+        self._describe(update)
         with _paddle.computing_on(weight):
             if self.unpruned is not None:
                 paddle.assign(self.unpruned_values(), _paddle.alias(weight))
             # In place and in the same dtype, since traced programs hold this very tensor.
-            if choice.mask.data_ptr() != self.mask.data_ptr():
-                paddle.assign(choice.mask.astype(self.mask.dtype), self.mask)
-            self._eraser.forget()
-            if choice.fill:
-                choice.fill(weight)
+            if update.mask.data_ptr() != self.mask.data_ptr():
+                paddle.assign(update.mask.astype(self.mask.dtype), self.mask)
+            self._zeroing.forget()
+            if update.fill:
+                update.fill(weight)
             if self.keeps_pruned_values:
                 return
-            if not choice.fill:
-                erase(weight, self.mask)
+            if not update.fill:
+                zero_pruned(weight, self.mask)
             for gradient in _paddle.gradients(weight):
-                erase(gradient, self.mask)
+                zero_pruned(gradient, self.mask)
 
-    def present_pattern(self) -> Pattern | None:
+    def current_pattern(self) -> Pattern | None:
         """`pattern`, or what a foreign mask turns out to have; None if that is no pattern."""
-        if not self.is_foreign:
-            return self.pool.share_of(self) if self.pool else self.pattern
+        if not self.is_external:
+            return self.group.share_of(self) if self.group else self.pattern
         with _paddle.computing_on(self.mask):
             return pattern_of(self.layout.to_matrices(nonzero(self.mask)), self.pattern)
 
@@ -175,62 +175,62 @@ class Binding:
     def release(self) -> None:
         """Leave the Parameter as an ordinary one that holds zeros."""
         weight = self.weight
-        erase(weight, self.mask)
+        zero_pruned(weight, self.mask)
         self._join(None)
-        self.enrol(None)
+        self.join_schedule(None)
         _paddle.remove_gradient_hook(weight, self._gradient_hook)
         del weight.set_value, self.mask.set_value
 
     def __getstate__(self) -> dict[str, Any]:
-        links = ("_weight", "_eraser", "_gradient_hook", "holders")
+        links = ("_weight", "_zeroing", "_gradient_hook", "holders")
         return {k: v for k, v in vars(self).items() if k not in links} | {"weight": self.weight}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copied Parameter has lost its attributes and its gradient hooks.
-        weight, pool = state.pop("weight"), state.pop("pool")
-        vars(self).update(state, pool=None)
+        weight, group = state.pop("weight"), state.pop("group")
+        vars(self).update(state, group=None)
         self._link(weight)
-        self._join(pool)
-        self.enrol(self.enrolment)
+        self._join(group)
+        self.join_schedule(self.schedule_entry)
 
     def _link(self, weight: Tensor) -> None:
         self._weight = weakref.ref(weight)
         self.holders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._eraser = Eraser(self.mask)
+        self._zeroing = CachedZeroing(self.mask)
         self._gradient_hook = _paddle.add_gradient_hook(weight, self._mask_gradient)
         # `set_state_dict` runs no hooks and no child's override, but it does call `set_value`.
         weight.set_value = SetWeight(self)
         self.mask.set_value = SetMask(self)
 
-    def _join(self, pool: Pool | None) -> None:
-        if pool is self.pool:
+    def _join(self, group: GlobalGroup | None) -> None:
+        if group is self.group:
             return
-        if self.pool is not None:
-            del self.pool.members[id(self)]
-        self.pool = pool
-        if pool is not None:
-            pool.members[id(self)] = self
+        if self.group is not None:
+            del self.group.members[id(self)]
+        self.group = group
+        if group is not None:
+            group.members[id(self)] = self
 
     @_paddle.hidden_from_sot
     def _mask_gradient(self, gradient: Tensor) -> Tensor:
         self._end_loading()
         if _paddle.has_values(gradient):
             gradient = gradient.contiguous()
-            if self.enrolment:
-                gradient = self.enrolment.course.on_gradient(self, gradient)
+            if self.schedule_entry:
+                gradient = self.schedule_entry.runner.on_gradient(self, gradient)
             if not self.keeps_pruned_values:
                 self._refresh_once()
-                self._eraser.erase_other(gradient)
+                self._zeroing.zero_tensor(gradient)
         return gradient
 
     def _refresh_once(self) -> None:
         """Check the eraser's cache, unless this step's forward pass has."""
         if not self._refreshed:
-            self._eraser.refresh()
+            self._zeroing.refresh()
 
     def _end_loading(self) -> None:
         self.unpruned, self.just_written = None, False
 
-    def _describe(self, choice: Choice) -> None:
-        self.pattern, self.kept_magnitude = choice.pattern, choice.kept_magnitude
-        self.is_foreign, self.fit = choice.is_foreign, choice.fit
+    def _describe(self, update: MaskUpdate) -> None:
+        self.pattern, self.kept_magnitude = update.pattern, update.kept_magnitude
+        self.is_external, self.calibration = update.is_external, update.calibration

@@ -12,8 +12,8 @@ from paddle import Tensor
 
 from .. import _paddle
 from .._utils.tensors import exceeds, magnitude, nonzero
-from .global_group import Pool
-from .update import Candidate, Choice, choose
+from .global_group import GlobalGroup
+from .update import Candidate, MaskUpdate, compute_masks
 
 if TYPE_CHECKING:
     from .binding import Binding
@@ -39,13 +39,13 @@ class SetWeight(_Override):
         binding.unpruned, binding.just_written = None, True
         with _paddle.computing_on(weight):
             if exceeds(nonzero(weight), nonzero(binding.mask)):
-                pattern = binding.present_pattern() or binding.pattern
-                (choice,) = choose(pattern, [_by_magnitude(binding)])
+                pattern = binding.current_pattern() or binding.pattern
+                (update,) = compute_masks(pattern, [_by_magnitude(binding)])
                 unpruned = weight.detach().clone().cpu()
-                binding.adopt(choice)
+                binding.adopt(update)
                 binding.unpruned = unpruned
-        if binding.pool is not None:
-            _share_anew(binding.pool)
+        if binding.group is not None:
+            _share_anew(binding.group)
 
 
 class SetMask(_Override):
@@ -62,8 +62,8 @@ class SetMask(_Override):
             Tensor.set_value(self._mask(), value)
         else:
             mask = _checked_mask(value, binding)
-            choice = Choice(binding.layout, binding.pattern, mask, None, is_foreign=True)
-            binding.apply(choice, binding.pool)
+            update = MaskUpdate(binding.layout, binding.pattern, mask, None, is_external=True)
+            binding.apply(update, binding.group)
 
 
 def binding_of(weight: object) -> Binding | None:
@@ -83,14 +83,16 @@ def _checked_mask(values: Any, binding: Binding) -> Tensor:
     return _paddle.copy_beside(flags, binding.weight)
 
 
-def _share_anew(pool: Pool) -> None:
+def _share_anew(group: GlobalGroup) -> None:
     """Once a checkpoint without masks has filled a whole pool, rank its weights together."""
-    members = list(pool.members.values())
+    members = list(group.members.values())
     if not all(member.just_written for member in members):
         return
     if any(member.unpruned is not None for member in members):
-        for member, choice in zip(members, choose(pool.pattern, list(map(_by_magnitude, members)))):
-            member.adopt(choice)
+        for member, update in zip(
+            members, compute_masks(group.pattern, list(map(_by_magnitude, members)))
+        ):
+            member.adopt(update)
     for member in members:
         member.just_written = False
 

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from .binding import Binding
 
 
-class Driven(Protocol):
-    """A `schedules.Course`, as its bindings and their optimizers drive it."""
+class ScheduleHooks(Protocol):
+    """A `schedules.ScheduleState`, as its bindings and their optimizers drive it."""
 
     is_claimed: bool
 
@@ -27,7 +27,7 @@ class Driven(Protocol):
     @property
     def needs_dense_gradient(self) -> bool: ...
     def on_gradient(self, binding: Binding, gradient: Tensor) -> Tensor: ...
-    def warn_if_short(self) -> None: ...
+    def warn_if_unfinished(self) -> None: ...
     def before_update(self, optimizer: Any) -> None: ...
     def after_update(self, weights: Container[int], skipped: bool) -> None: ...
     def position(self) -> dict[str, Any]: ...
@@ -35,13 +35,13 @@ class Driven(Protocol):
     def resume(self, saved: dict[str, Any] | None) -> None: ...
 
 
-class Enrolment(NamedTuple):
-    course: Driven
+class ScheduleEntry(NamedTuple):
+    runner: ScheduleHooks
     number: int
     target: Pattern  # one object for all the weights that are pruned together
     sparsity: float  # that the target gives this weight; a forecast, if it ranks jointly
     name: str  # of the weight, for messages
 
 
-def courses_of(bindings: Iterable[Binding | None]) -> list[Driven]:
-    return list(dict.fromkeys(b.enrolment.course for b in bindings if b and b.enrolment))
+def schedules_of(bindings: Iterable[Binding | None]) -> list[ScheduleHooks]:
+    return list(dict.fromkeys(b.schedule_entry.runner for b in bindings if b and b.schedule_entry))

@@ -25,7 +25,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Fit:
+class CalibrationResult:
     """How calibration went for a weight."""
 
     error: float | None  # of its layer's outputs, relative to them
@@ -33,7 +33,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Choice:
+class MaskUpdate:
     """A weight's new mask."""
 
     layout: Layout
@@ -43,11 +43,11 @@ class Choice:
     values: Tensor | None = None  # new values for the weight, if it is adjusted too
     # Or a function that writes all of the weight, zeros included, which saves passes over it.
     fill: Callable[[Tensor], None] | None = None
-    fit: Fit | None = None
-    is_foreign: bool = False  # from a file or a user, so `pattern` is only what is expected
+    calibration: CalibrationResult | None = None
+    is_external: bool = False  # from a file or a user, so `pattern` is only what is expected
 
 
-def choose(pattern: Pattern, candidates: Sequence[Candidate]) -> list[Choice]:
+def compute_masks(pattern: Pattern, candidates: Sequence[Candidate]) -> list[MaskUpdate]:
     """Return masks for weights that are pruned together."""
     layouts = [candidate.layout for candidate in candidates]
     sources = [candidate.scores for candidate in candidates]
@@ -58,10 +58,10 @@ def choose(pattern: Pattern, candidates: Sequence[Candidate]) -> list[Choice]:
                 # They keep their non-zeros, whatever a method thinks of them.
                 sources = [_support_of(candidate) for candidate in candidates]
         shares = pattern.allocate(layouts, sources)
-    return [_choose_one(share, candidate) for share, candidate in zip(shares, candidates)]
+    return [_compute_mask(share, candidate) for share, candidate in zip(shares, candidates)]
 
 
-def warn_of_emptied(weight: str, pattern: Pattern) -> None:
+def warn_of_empty_mask(weight: str, pattern: Pattern) -> None:
     warnings.warn(
         f"{pattern} prunes all of {weight}, so no signal passes through it; "
         "exclude the layer or lower the sparsity",
@@ -73,7 +73,7 @@ def _support_of(candidate: Candidate) -> ScoreSource:
     return lambda: nonzero(candidate.values()).astype("float32")
 
 
-def _choose_one(pattern: Pattern, candidate: Candidate) -> Choice:
+def _compute_mask(pattern: Pattern, candidate: Candidate) -> MaskUpdate:
     layout, values = candidate.layout, candidate.values()
     with _paddle.computing_on(values):
         mask = pattern.stored_mask(candidate.scores(), layout)
@@ -83,7 +83,7 @@ def _choose_one(pattern: Pattern, candidate: Candidate) -> Choice:
             support = layout.to_matrices(support)
             if pattern.fits(support):
                 mask = layout.to_stored(pattern.cover(support))
-        return Choice(layout, pattern, mask, kept_magnitude(values, mask))
+        return MaskUpdate(layout, pattern, mask, kept_magnitude(values, mask))
 
 
 def kept_magnitude(values: Tensor, mask: Tensor) -> float:

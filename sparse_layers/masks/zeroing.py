@@ -16,7 +16,7 @@ from .._utils.tensors import nonzero
 _INTEGERS = {2: paddle.int16, 4: paddle.int32, 8: paddle.int64}
 
 
-def erase(tensor: Tensor, mask: Tensor) -> None:
+def zero_pruned(tensor: Tensor, mask: Tensor) -> None:
     """Zero `tensor` wherever `mask` is false, unseen by autograd."""
     if _can_use_bits(tensor):
         _paddle.and_into(_words_of(_paddle.alias(tensor)), _widen(mask, tensor.element_size()))
@@ -26,8 +26,8 @@ def erase(tensor: Tensor, mask: Tensor) -> None:
         paddle.where_(nonzero(mask), target, paddle.zeros_like(target))
 
 
-class Eraser:
-    """`erase` for one mask, step after step: on a CPU it keeps what it can between calls."""
+class CachedZeroing:
+    """`zero_pruned` for one mask, step after step: on a CPU it keeps what it can between calls."""
 
     def __init__(self, mask: Tensor) -> None:
         self._mask = mask
@@ -48,24 +48,24 @@ class Eraser:
     def forget(self) -> None:
         self._widened, self._for_weight = (bytearray(), {}), (0, None)
 
-    def erase_weight(self, weight: Tensor) -> None:
+    def zero_weight(self, weight: Tensor) -> None:
         """Zero the weight, unseen by autograd."""
         # The view keeps its memory alive, so a weight that was cast or moved has another address.
         address, operands = self._for_weight
         if operands is None or address != weight.data_ptr():
             if not _can_use_bits(weight):
-                erase(weight, self._mask)
+                zero_pruned(weight, self._mask)
                 return
             operands = _words_of(_paddle.alias(weight)), self._mask_words(weight)
             self._for_weight = (weight.data_ptr(), operands)
         _paddle.and_into(*operands)
 
-    def erase_other(self, tensor: Tensor) -> None:
+    def zero_tensor(self, tensor: Tensor) -> None:
         """Zero a gradient or a master weight, which no backward pass has saved."""
         if _can_use_bits(tensor):
             _paddle.and_into(_words_of(tensor.detach()), self._mask_words(tensor))
         else:
-            erase(tensor, self._mask)
+            zero_pruned(tensor, self._mask)
 
     def masked_copy(self, tensor: Tensor, inverted: bool = False) -> Tensor:
         """A new tensor with the kept values alone, or with the pruned ones alone."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import paddle
 
-from ..patterns.unstructured import Quota, Unstructured
+from ..patterns.unstructured import TopK, Unstructured
 from .problem import Problem, Solution, masked
 
 
@@ -12,7 +12,7 @@ def wanda(problem: Problem) -> Solution:
     energies = problem.energies()
     # The small term ranks the weights of dead inputs among themselves.
     scores = problem.weight.abs() * (energies + 1e-12 * energies.mean()).sqrt()
-    if isinstance(problem.pattern, (Unstructured, Quota)):
+    if isinstance(problem.pattern, (Unstructured, TopK)):
         # The paper ranks within each output. With every row's threshold at one, so does the mask.
         density = float(problem.mask(scores).astype("float32").mean())
         columns = scores.shape[2]

@@ -23,7 +23,7 @@ def inference_copy(model: nn.Layer) -> nn.Layer:
 
 
 @contextmanager
-def kept_from_running(model: nn.Layer) -> Iterator[None]:
+def forbid_calls(model: nn.Layer) -> Iterator[None]:
     """While a copy runs: a function that closes over the original would still run that."""
 
     def refuse(layer: nn.Layer, inputs: object) -> None:

@@ -137,14 +137,14 @@ def why_unsupported(layer: nn.Layer, name: str) -> str:
     return f"unknown weight of {type(layer).__name__}; register_layer can add it"
 
 
-def why_spared(layer: nn.Layer, layout: Layout) -> str | None:
+def why_dense_by_default(layer: nn.Layer, layout: Layout) -> str | None:
     """Say why a layer that could be pruned is left dense unless it is forced."""
     if not isinstance(layer, CONVOLUTIONS + TRANSPOSED):
         return None
-    return why_convolution_spared(layout, _paddle.conv_groups(layer))
+    return why_convolution_dense(layout, _paddle.conv_groups(layer))
 
 
-def why_convolution_spared(layout: Layout, groups: int) -> str | None:
+def why_convolution_dense(layout: Layout, groups: int) -> str | None:
     inputs = layout.stack[2]
     if groups > 1 and inputs == 1:
         return "depthwise convolution"

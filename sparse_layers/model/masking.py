@@ -9,39 +9,43 @@ from paddle import nn
 
 from .. import _paddle
 from .._utils.interrupts import uninterrupted
-from ..masks import Binding, Enrolment, Pool, courses_of, hooks
-from ..masks.update import Choice
+from ..masks import Binding, GlobalGroup, ScheduleEntry, hooks, schedules_of
+from ..masks.update import MaskUpdate
 from ..optimizer import mask_master_weights
 from .plan import Plan
-from .weights import Weight, forget_reasons, places_in, weights_in
+from .weights import Weight, forget_reasons, list_layers, list_weights
 
 Model = TypeVar("Model", bound=nn.Layer)
 
 
-def put_masks_on(
-    plan: Plan, choices: dict[Weight, Choice], enrolments: Mapping[Weight, Enrolment] | None = None
+def apply_masks(
+    plan: Plan,
+    updates: dict[Weight, MaskUpdate],
+    schedule_entries: Mapping[Weight, ScheduleEntry] | None = None,
 ) -> None:
-    """Carry out a plan. This cannot be undone, so call it `uninterrupted`. It empties `choices`.
+    """Carry out a plan. This cannot be undone, so call it `uninterrupted`. It empties `updates`.
 
-    A weight that has no place in `enrolments` leaves any schedule that it was in.
+    A weight that has no place in `schedule_entries` leaves any schedule that it was in.
     """
-    tensors = [weight.tensor for weight in choices]
+    tensors = [weight.tensor for weight in updates]
     _paddle.forget_traces(tensors)
-    bind(plan, choices, enrolments or {})
+    attach_masks(plan, updates, schedule_entries or {})
     mask_master_weights(tensors)
 
 
-def bind(plan: Plan, choices: dict[Weight, Choice], enrolments: Mapping[Weight, Enrolment]) -> None:
-    """The part of `put_masks_on` that looks at neither traced programs nor optimizers."""
+def attach_masks(
+    plan: Plan, updates: dict[Weight, MaskUpdate], schedule_entries: Mapping[Weight, ScheduleEntry]
+) -> None:
+    """The part of `apply_masks` that looks at neither traced programs nor optimizers."""
     for pattern, weights in plan.groups:
-        pool = Pool(pattern) if pattern.ranks_jointly else None
+        group = GlobalGroup(pattern) if pattern.ranks_jointly else None
         for weight in weights:
-            choice = choices.pop(weight)
-            binding = weight.binding or Binding(weight.tensor, choice)
-            binding.enrol(enrolments.get(weight))
-            binding.apply(choice, pool)
+            update = updates.pop(weight)
+            binding = weight.binding or Binding(weight.tensor, update)
+            binding.join_schedule(schedule_entries.get(weight))
+            binding.apply(update, group)
             for use in weight.uses:
-                hooks.attach(use.place.layer, use.attribute, binding)
+                hooks.attach(use.owner.layer, use.attribute, binding)
     for weight, reason in plan.dense.items():
         weight.remember_reason(reason)
 
@@ -61,23 +65,23 @@ def finalize(model: Model) -> Model:
     Raises:
         TypeError: If `model` is not a layer.
     """
-    places = places_in(model)
-    masked = [weight for weight in weights_in(places) if weight.binding]
-    warn_if_short(masked)
+    named_layers = list_layers(model)
+    masked = [weight for weight in list_weights(named_layers) if weight.binding]
+    warn_if_unfinished(masked)
     with uninterrupted():
-        take_masks_off(masked)
-        for place in places:
-            forget_reasons(place.layer)
+        remove_masks(masked)
+        for named in named_layers:
+            forget_reasons(named.layer)
     return model
 
 
-def warn_if_short(weights: list[Weight]) -> None:
+def warn_if_unfinished(weights: list[Weight]) -> None:
     """Warn of each schedule that has not yet brought these weights to their target."""
-    for course in courses_of(weight.binding for weight in weights):
-        course.warn_if_short()
+    for runner in schedules_of(weight.binding for weight in weights):
+        runner.warn_if_unfinished()
 
 
-def take_masks_off(weights: list[Weight]) -> None:
+def remove_masks(weights: list[Weight]) -> None:
     """Unmask some weights and leave their layers' other masks. Call it `uninterrupted`."""
     if not weights:
         return
@@ -85,7 +89,7 @@ def take_masks_off(weights: list[Weight]) -> None:
     for weight in weights:
         binding = weight.binding
         assert binding is not None
-        for layer in {use.place.layer for use in weight.uses}:
+        for layer in {use.owner.layer for use in weight.uses}:
             others = {name: b for name, b in hooks.bindings_of(layer).items() if b is not binding}
             hooks.detach(layer)
             for name, other in others.items():

@@ -14,7 +14,7 @@ from ..masks.hooks import bindings_of, mask_name
 from ..patterns import Pattern, PatternLike, as_pattern
 from .layer_types import missing_weights
 from .selectors import Selectors, select
-from .weights import Place, Weight, weights_in
+from .weights import NamedLayer, Weight, list_weights
 
 Patterns = Union[PatternLike, Mapping[Any, Union[PatternLike, None]]]
 
@@ -32,27 +32,27 @@ class Plan:
 
 
 def make_plan(
-    places: list[Place],
+    named_layers: list[NamedLayer],
     patterns: Patterns,
     include: Selectors | None,
     exclude: Selectors,
     force: Selectors,
 ) -> Plan:
-    weights = weights_in(places)
+    weights = list_weights(named_layers)
     everything = set(weights)
     if isinstance(patterns, Mapping):
         rules = [
-            (select(key, "pattern key", places, weights), _pattern_for(key, value))
+            (select(key, "pattern key", named_layers, weights), _pattern_for(key, value))
             for key, value in patterns.items()
         ]
     else:
         rules = [(everything, as_pattern(patterns))]
-    included = everything if include is None else select(include, "include", places, weights)
-    excluded = select(() if exclude is None else exclude, "exclude", places, weights)
-    forced = select(() if force is None else force, "force", places, weights)
-    for place in places:
-        for name in missing_weights(place.layer):
-            raise ValueError(f'{place} has no parameter "{name}", which register_layer named')
+    included = everything if include is None else select(include, "include", named_layers, weights)
+    excluded = select(() if exclude is None else exclude, "exclude", named_layers, weights)
+    forced = select(() if force is None else force, "force", named_layers, weights)
+    for named in named_layers:
+        for name in missing_weights(named.layer):
+            raise ValueError(f'{named} has no parameter "{name}", which register_layer named')
 
     skipped = dict.fromkeys(everything - included, "not in include")
     return plan_for(weights, rules, skipped | dict.fromkeys(excluded, "excluded"), forced)
@@ -101,7 +101,7 @@ def _pattern_for(key: object, value: object) -> Pattern | None:
 
 
 def _why_not(weight: Weight, pattern: Pattern, forced: bool) -> str | None:
-    always = any(isinstance(use.place.layer, AlwaysSparse) for use in weight.uses)
+    always = any(isinstance(use.owner.layer, AlwaysSparse) for use in weight.uses)
     obstacle = weight.obstacle() or _pattern_obstacle(weight, pattern)
     if obstacle and always and weight.main_use.layout:
         raise ValueError(f"{weight} cannot take {pattern}: {obstacle}")
@@ -109,7 +109,7 @@ def _why_not(weight: Weight, pattern: Pattern, forced: bool) -> str | None:
         warnings.warn(f"{weight} keeps its present mask: {obstacle}", stacklevel=6)
     if obstacle or forced or always or weight.binding:
         return obstacle
-    spared = weight.why_spared()
+    spared = weight.why_dense_by_default()
     return spared and f"{spared}; force= prunes it"
 
 
@@ -128,9 +128,9 @@ def _check_prunable(weight: Weight) -> None:
 
 def check_room_for_mask(weight: Weight) -> None:
     for use in weight.uses:
-        layer, name = use.place.layer, mask_name(use.attribute)
+        layer, name = use.owner.layer, mask_name(use.attribute)
         if hasattr(layer, name) and use.attribute not in bindings_of(layer):
-            raise ValueError(f'{use.place} already has an attribute "{name}", which its mask needs')
+            raise ValueError(f'{use.owner} already has an attribute "{name}", which its mask needs')
 
 
 def nothing_to_prune(reasons: Mapping[Any, str]) -> str:

@@ -9,14 +9,14 @@ from typing import Union
 
 from paddle import Tensor, nn
 
-from .weights import WRAPPED, Place, Weight
+from .weights import WRAPPED, NamedLayer, Weight
 
 Selector = Union[str, type[nn.Layer], nn.Layer]
 Selectors = Union[Selector, Iterable[Selector]]
 
 
 def select(
-    selectors: Selectors, argument: str, places: list[Place], weights: list[Weight]
+    selectors: Selectors, argument: str, named_layers: list[NamedLayer], weights: list[Weight]
 ) -> set[Weight]:
     """Return the weights that any of `selectors` picks, under any of their names.
 
@@ -26,22 +26,24 @@ def select(
     """
     selected = set()
     for selector in _as_list(selectors, argument):
-        picked = picked_by(selector, places, weights)
+        picked = picked_by(selector, named_layers, weights)
         if picked is None:
-            raise ValueError(_no_match(selector, argument, places))
+            raise ValueError(_no_match(selector, argument, named_layers))
         selected |= picked
     return selected
 
 
-def picked_by(selector: Selector, places: list[Place], weights: list[Weight]) -> set[Weight] | None:
+def picked_by(
+    selector: Selector, named_layers: list[NamedLayer], weights: list[Weight]
+) -> set[Weight] | None:
     """The weights that one selector picks; None if it matches neither a weight nor a layer."""
-    matched = {place for place in places if _matches(selector, place)}
+    matched = {named for named in named_layers if _matches(selector, named)}
     picked = {
         weight
         for weight in weights
         for use in weight.uses
-        if not matched.isdisjoint(use.place.lineage())
-        or _names_weight(selector, use.place, use.attribute)
+        if not matched.isdisjoint(use.owner.ancestry())
+        or _names_weight(selector, use.owner, use.attribute)
     }
     return picked if matched or picked else None
 
@@ -69,21 +71,21 @@ def _as_list(selectors: object, argument: str) -> list[Selector]:
     return items
 
 
-def _matches(selector: Selector, place: Place) -> bool:
+def _matches(selector: Selector, named: NamedLayer) -> bool:
     if isinstance(selector, type):
-        return isinstance(place.layer, selector)
+        return isinstance(named.layer, selector)
     if not isinstance(selector, str):
-        return place.layer is selector
-    spellings = [(place.name, selector), (_unwrapped(place.name), _unwrapped(selector))]
+        return named.layer is selector
+    spellings = [(named.name, selector), (_unwrapped(named.name), _unwrapped(selector))]
     return any(name == glob or fnmatchcase(name, glob) for name, glob in spellings)
 
 
-def _names_weight(selector: Selector, place: Place, attribute: str) -> bool:
+def _names_weight(selector: Selector, named: NamedLayer, attribute: str) -> bool:
     # The last part is literal, or a glob such as "*t" would match every ".weight".
     if not isinstance(selector, str):
         return False
     layer, _, last = selector.rpartition(".")
-    return last == attribute and _matches(layer, place)
+    return last == attribute and _matches(layer, named)
 
 
 def _unwrapped(name: str) -> str:
@@ -91,10 +93,12 @@ def _unwrapped(name: str) -> str:
     return ".".join([*(part for part in containers if part != WRAPPED), last])
 
 
-def _no_match(selector: Selector, argument: str, places: list[Place]) -> str:
+def _no_match(selector: Selector, argument: str, named_layers: list[NamedLayer]) -> str:
     if isinstance(selector, type):
         return f"{argument}={selector.__name__} matches no layer: the model has none of that class"
     if not isinstance(selector, str):
         return f"{argument} holds a {type(selector).__name__} that is not part of the model"
-    advice = suggestion(selector, [place.name for place in places if place.name], "report(model)")
+    advice = suggestion(
+        selector, [named.name for named in named_layers if named.name], "report(model)"
+    )
     return f'{argument}="{selector}" matches no layer; {advice}'

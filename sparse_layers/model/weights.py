@@ -13,23 +13,30 @@ from .._paddle import parallel
 from .._utils.tensors import FLOAT_DTYPES
 from ..masks import Binding, binding_of
 from ..patterns.layout import Layout
-from .layer_types import EMBEDDINGS, TIED, layouts_of, why_spared, why_unmaskable, why_unsupported
+from .layer_types import (
+    EMBEDDINGS,
+    TIED,
+    layouts_of,
+    why_dense_by_default,
+    why_unmaskable,
+    why_unsupported,
+)
 
 WRAPPED = "_layers"  # where DataParallel and fleet's wrappers keep the model
 _REASONS = "_sparse_layers_dense"
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class NamedLayer:
     """A layer at one position in the model. A layer that is used twice has two."""
 
     layer: nn.Layer
     name: str
-    parent: Place | None
+    parent: NamedLayer | None
 
-    def lineage(self) -> list[Place]:
+    def ancestry(self) -> list[NamedLayer]:
         """This place and the containers around it."""
-        return [self, *(self.parent.lineage() if self.parent else ())]
+        return [self, *(self.parent.ancestry() if self.parent else ())]
 
     def __str__(self) -> str:
         kind = type(self.layer).__name__
@@ -37,10 +44,10 @@ class Place:
 
 
 @dataclass(frozen=True, eq=False)
-class Use:
+class LayerUse:
     """One layer's hold on a weight."""
 
-    place: Place
+    owner: NamedLayer
     attribute: str
     layout: Layout | None  # None if the layer's type does not say how it uses the weight
 
@@ -50,10 +57,10 @@ class Weight:
     """A parameter that is a matrix, or is registered as prunable."""
 
     tensor: Tensor
-    uses: list[Use] = field(default_factory=list)
+    uses: list[LayerUse] = field(default_factory=list)
 
     @property
-    def main_use(self) -> Use:
+    def main_use(self) -> LayerUse:
         """The use that names the weight: the first with a layout, else the first."""
         return next((use for use in self.uses if use.layout), self.uses[0])
 
@@ -68,14 +75,14 @@ class Weight:
     def obstacle(self) -> str | None:
         """Say why no pattern can apply to this weight, if none can."""
         for use in self.uses:
-            if reason := why_unmaskable(use.place.layer):
+            if reason := why_unmaskable(use.owner.layer):
                 return reason
-            around = [place.layer for place in use.place.lineage()]
+            around = [named.layer for named in use.owner.ancestry()]
             if any(map(parallel.is_copied_across_stages, around, around[1:])):
                 return "shared between pipeline stages, which could not agree on its mask"
         use = self.main_use
         if use.layout is None:
-            return why_unsupported(use.place.layer, use.attribute)
+            return why_unsupported(use.owner.layer, use.attribute)
         if self.tensor.dtype not in FLOAT_DTYPES:
             return "not a floating-point weight"
         if 0 in self.tensor.shape:
@@ -84,33 +91,33 @@ class Weight:
             return "holds no local values: not initialised yet, or a distributed tensor"
         return None
 
-    def why_spared(self) -> str | None:
+    def why_dense_by_default(self) -> str | None:
         """Say why this weight is left dense unless it is forced, if it is."""
         for use in self.uses:
-            if isinstance(use.place.layer, EMBEDDINGS) and not use.layout:
+            if isinstance(use.owner.layer, EMBEDDINGS) and not use.layout:
                 return TIED
-            if use.layout and (reason := why_spared(use.place.layer, use.layout)):
+            if use.layout and (reason := why_dense_by_default(use.owner.layer, use.layout)):
                 return reason
         return None
 
     def remember_reason(self, reason: str) -> None:
         """Note on the layer why `sparsify` passed this weight over, for the report."""
         use = self.main_use
-        vars(use.place.layer).setdefault(_REASONS, {})[use.attribute] = reason
+        vars(use.owner.layer).setdefault(_REASONS, {})[use.attribute] = reason
 
     def recalled_reason(self) -> str | None:
         use = self.main_use
-        return vars(use.place.layer).get(_REASONS, {}).get(use.attribute)
+        return vars(use.owner.layer).get(_REASONS, {}).get(use.attribute)
 
     def __str__(self) -> str:
-        return f"{self.main_use.attribute} of {self.main_use.place}"
+        return f"{self.main_use.attribute} of {self.main_use.owner}"
 
 
 def forget_reasons(layer: nn.Layer) -> None:
     vars(layer).pop(_REASONS, None)
 
 
-def places_in(model: nn.Layer) -> list[Place]:
+def list_layers(model: nn.Layer) -> list[NamedLayer]:
     """Every position in `model`, parents first.
 
     Raises:
@@ -125,40 +132,41 @@ def places_in(model: nn.Layer) -> list[Place]:
             "sparse_layers works on eager models: call it before to_static or jit.save traces "
             "the model; after paddle.enable_static(), use sparse_layers.asp"
         )
-    places, stack = [], [Place(model, "", None)]
+    named_layers, stack = [], [NamedLayer(model, "", None)]
     while stack:
-        place = stack.pop()
-        places.append(place)
-        around = {id(outer.layer) for outer in place.lineage()}
-        children = _paddle.children(place.layer)
+        named = stack.pop()
+        named_layers.append(named)
+        around = {id(outer.layer) for outer in named.ancestry()}
+        children = _paddle.children(named.layer)
         for key, child in reversed(children):
             if id(child) not in around:
-                is_wrapper = key == WRAPPED and not place.name and len(children) == 1
-                name = "" if is_wrapper else f"{place.name}.{key}" if place.name else key
-                stack.append(Place(child, name, place))
-    return places
+                is_wrapper = key == WRAPPED and not named.name and len(children) == 1
+                name = "" if is_wrapper else f"{named.name}.{key}" if named.name else key
+                stack.append(NamedLayer(child, name, named))
+    return named_layers
 
 
-def weights_in(
-    places: list[Place], assume: Callable[[nn.Layer, Tensor], Layout | None] | None = None
+def list_weights(
+    named_layers: list[NamedLayer],
+    assume: Callable[[nn.Layer, Tensor], Layout | None] | None = None,
 ) -> list[Weight]:
     """The weights at these places; a shared one is listed once.
 
     `assume` may give a layout to a parameter that has none from its layer's type.
     """
     found: dict[int, Weight] = {}
-    for place in places:
+    for named in named_layers:
         try:
-            layouts = layouts_of(place.layer)
+            layouts = layouts_of(named.layer)
         except ValueError as error:
-            raise ValueError(f"{place}: {error}") from None
-        for attribute, tensor in _paddle.own_parameters(place.layer).items():
+            raise ValueError(f"{named}: {error}") from None
+        for attribute, tensor in _paddle.own_parameters(named.layer).items():
             if tensor is not None:
                 weight = found.setdefault(id(tensor), Weight(tensor))
                 # A wrapper that has taken over a masked weight, as QAT's do, uses it as before.
                 inherited = weight.binding.layout if weight.binding else None
                 layout = layouts.get(attribute, inherited)
                 if layout is None and assume:
-                    layout = assume(place.layer, tensor)
-                weight.uses.append(Use(place, attribute, layout))
+                    layout = assume(named.layer, tensor)
+                weight.uses.append(LayerUse(named, attribute, layout))
     return [w for w in found.values() if len(w.tensor.shape) > 1 or w.main_use.layout]

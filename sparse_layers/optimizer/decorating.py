@@ -10,9 +10,9 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
-from ..masks import binding_of, courses_of
+from ..masks import binding_of, schedules_of
 from . import positions
-from .updates import Updates, claiming
+from .updates import DecoratedOptimizer, claiming
 
 Optimizer = TypeVar("Optimizer")
 
@@ -44,12 +44,12 @@ def decorate(optimizer: Optimizer) -> Optimizer:
     own = vars(optimizer)
     if _MARK not in own:
         positions.warn_if_lost(optimizer)
-        updates = own[_MARK] = Updates(optimizer)
+        decorated = own[_MARK] = DecoratedOptimizer(optimizer)
         for name in _paddle.UPDATE_METHODS:
-            wrap_method(optimizer, name, _update, updates, name)
-        wrap_method(optimizer, "state_dict", positions.state_dict, updates)
+            wrap_method(optimizer, name, _update, decorated, name)
+        wrap_method(optimizer, "state_dict", positions.state_dict, decorated)
         for name in ("set_state_dict", "load_state_dict"):
-            wrap_method(optimizer, name, positions.set_state_dict, updates)
+            wrap_method(optimizer, name, positions.set_state_dict, decorated)
     own[_MARK].mask_master_weights()
     return optimizer
 
@@ -74,32 +74,36 @@ def check_optimizer(optimizer: object) -> None:
 
 
 @_paddle.hidden_from_sot
-def _update(updates: Updates, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _update(
+    decorated: DecoratedOptimizer, name: str, method: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     if not paddle.in_dynamic_mode():
         return method(*args, **kwargs)
     named = _paddle.named_for_update(name, args, kwargs)
-    if updates.running is not None:
+    if decorated.running is not None:
         # `step` and `minimize` call `_apply_optimize`; the outermost call masks, once.
-        updates.running.update((id(weight), weight) for weight in named)
+        decorated.running.update((id(weight), weight) for weight in named)
         return method(*args, **kwargs)
-    updates.check_mode()
-    weights = updates.weights(named)
-    due = [course for course in courses_of(map(binding_of, weights.values())) if course.is_running]
-    if due and updates.sharding.is_active():
+    decorated.check_mode()
+    weights = decorated.weights(named)
+    due = [
+        runner for runner in schedules_of(map(binding_of, weights.values())) if runner.is_running
+    ]
+    if due and decorated.sharding.is_active():
         raise RuntimeError(
             "a schedule cannot run under sharding, where a rank updates only some weights; "
             "use DataParallel until it has ended"
         )
-    updates.running = weights
+    decorated.running = weights
     try:
-        with claiming(due) as courses:
-            for course in courses:
-                course.before_update(updates.optimizer)
+        with claiming(due) as runners:
+            for runner in runners:
+                runner.before_update(decorated.optimizer)
             result = method(*args, **kwargs)
-            for course in courses:
-                course.after_update(weights, _paddle.was_skipped(updates.optimizer))
+            for runner in runners:
+                runner.after_update(weights, _paddle.was_skipped(decorated.optimizer))
             return result
     finally:
-        updates.running = None
+        decorated.running = None
         # Also after an update that GradScaler skipped, which is cheaper than asking.
-        updates.mask(weights)
+        decorated.mask(weights)

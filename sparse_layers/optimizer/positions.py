@@ -10,31 +10,33 @@ from typing import Any
 import paddle
 
 from .. import _paddle
-from ..masks import Driven, binding_of, courses_of
-from .updates import Updates, claiming
+from ..masks import ScheduleHooks, binding_of, schedules_of
+from .updates import DecoratedOptimizer, claiming
 
 _KEY = "sparse_layers_schedules"
 
 
-def state_dict(updates: Updates, method: Any, /) -> Any:
-    state, courses = method(), _courses(updates)
+def state_dict(decorated: DecoratedOptimizer, method: Any, /) -> Any:
+    state, runners = method(), _schedules(decorated)
     # As text, which Paddle's writers and checkpoint tools pass on whole.
-    return {**state, _KEY: json.dumps([c.position() for c in courses])} if courses else state
+    return {**state, _KEY: json.dumps([c.position() for c in runners])} if runners else state
 
 
-def set_state_dict(updates: Updates, method: Any, /, state_dict: Mapping[str, Any]) -> Any:
-    found = _courses(updates)
+def set_state_dict(
+    decorated: DecoratedOptimizer, method: Any, /, state_dict: Mapping[str, Any]
+) -> Any:
+    found = _schedules(decorated)
     if not found and _KEY in state_dict:
         warnings.warn(
             "this checkpoint holds a schedule's position, but the model has no schedule; to resume "
             "it, call sparsify with the schedule before you load",
             stacklevel=2,
         )
-    with claiming(found) as courses:
-        positions = _checked_positions(state_dict, courses)
+    with claiming(found) as runners:
+        positions = _checked_positions(state_dict, runners)
         result = method({key: _paddle.untagged(v) for key, v in state_dict.items() if key != _KEY})
-    for course, position in zip(courses, positions):
-        course.resume(position)
+    for runner, position in zip(runners, positions):
+        runner.resume(position)
     return result
 
 
@@ -48,23 +50,23 @@ def warn_if_lost(optimizer: Any) -> None:
         )
 
 
-def _courses(updates: Updates) -> list[Driven]:
-    weights = updates.weights().values() if paddle.in_dynamic_mode() else ()
-    return courses_of(map(binding_of, weights))
+def _schedules(decorated: DecoratedOptimizer) -> list[ScheduleHooks]:
+    weights = decorated.weights().values() if paddle.in_dynamic_mode() else ()
+    return schedules_of(map(binding_of, weights))
 
 
-def _checked_positions(state_dict: Mapping[str, Any], courses: list[Driven]) -> list[Any]:
+def _checked_positions(state_dict: Mapping[str, Any], runners: list[ScheduleHooks]) -> list[Any]:
     """One for each course; None if the checkpoint has none."""
-    if not courses or _KEY not in state_dict:
-        return [None] * len(courses)
+    if not runners or _KEY not in state_dict:
+        return [None] * len(runners)
     try:
         positions = list(json.loads(state_dict[_KEY]))
     except (TypeError, ValueError):
         raise ValueError(f'the optimizer\'s state is damaged under "{_KEY}"') from None
-    if len(positions) != len(courses):
+    if len(positions) != len(runners):
         raise ValueError(
-            f"the checkpoint has {len(positions)} schedules, and the model {len(courses)}"
+            f"the checkpoint has {len(positions)} schedules, and the model {len(runners)}"
         )
-    for course, position in zip(courses, positions):
-        course.check_position(position)
+    for runner, position in zip(runners, positions):
+        runner.check_position(position)
     return positions

@@ -10,11 +10,11 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
-from ..masks import Driven, binding_of
+from ..masks import ScheduleHooks, binding_of
 from ..masks.distributed import Sharding
 
 
-class Updates:
+class DecoratedOptimizer:
     """The state that an optimizer's wrapped methods share."""
 
     def __init__(self, optimizer: Any) -> None:
@@ -44,29 +44,29 @@ class Updates:
 
 
 @contextmanager
-def claiming(courses: list[Driven]) -> Iterator[list[Driven]]:
+def claiming(runners: list[ScheduleHooks]) -> Iterator[list[ScheduleHooks]]:
     """Where two nested optimizers are both decorated, the outer one deals with a schedule."""
-    own = [course for course in courses if not course.is_claimed]
+    own = [runner for runner in runners if not runner.is_claimed]
     try:
-        for course in own:
-            course.is_claimed = True
+        for runner in own:
+            runner.is_claimed = True
         yield own
     finally:
-        for course in own:
-            course.is_claimed = False
+        for runner in own:
+            runner.is_claimed = False
 
 
 def mask_master_weights(weights: Iterable[Tensor]) -> None:
     """Bring the decorated optimizers that update any of `weights` in line with new masks."""
-    for updates in _updating(weights):
-        updates.mask_master_weights()
+    for decorated in _updating(weights):
+        decorated.mask_master_weights()
 
 
 def copy_to_master_weights(tensors: list[Tensor]) -> None:
     """Give decorated optimizers' float32 copies new values, or the next update would undo them."""
-    for updates in _updating(tensors):
-        own = updates.weights()
-        for table in _paddle.master_weights(updates.optimizer):
+    for decorated in _updating(tensors):
+        own = decorated.weights()
+        for table in _paddle.master_weights(decorated.optimizer):
             for tensor in tensors:
                 master = table.get(tensor.name) if id(tensor) in own else None
                 if master is not None and master.shape == tensor.shape:
@@ -75,10 +75,10 @@ def copy_to_master_weights(tensors: list[Tensor]) -> None:
 
 def optimizers_of(weights: Iterable[Tensor]) -> list[Any]:
     """The decorated optimizers that update any of `weights`."""
-    return [updates.optimizer for updates in _updating(weights)]
+    return [decorated.optimizer for decorated in _updating(weights)]
 
 
-def _updating(weights: Iterable[Tensor]) -> list[Updates]:
+def _updating(weights: Iterable[Tensor]) -> list[DecoratedOptimizer]:
     ids = {id(weight) for weight in weights}
-    found = _paddle.live_instances(Updates) if ids else []
-    return [updates for updates in found if not ids.isdisjoint(updates.weights())]
+    found = _paddle.live_instances(DecoratedOptimizer) if ids else []
+    return [decorated for decorated in found if not ids.isdisjoint(decorated.weights())]

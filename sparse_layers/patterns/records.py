@@ -9,7 +9,7 @@ from .base import Pattern
 from .block import Block
 from .dense import Dense
 from .nm import NM
-from .unstructured import Quota, Unstructured, whole_of
+from .unstructured import TopK, Unstructured, parent_pattern
 
 # These names, and those of the patterns' fields, are part of the packed file format.
 _KINDS: dict[str, type[Any]] = {
@@ -21,7 +21,7 @@ _KINDS: dict[str, type[Any]] = {
 
 
 def to_record(pattern: Pattern) -> dict[str, Any]:
-    whole: Any = whole_of(pattern)
+    whole: Any = parent_pattern(pattern)
     kind = next(name for name, cls in _KINDS.items() if isinstance(whole, cls))
     return {"kind": kind, **asdict(whole)}
 
@@ -31,4 +31,4 @@ def from_record(record: dict[str, Any], kept: int) -> Pattern:
     fields = dict(record)
     pattern = _KINDS[fields.pop("kind")](**fields)
     shared_out = isinstance(pattern, Unstructured) and pattern.allocation != "uniform"
-    return Quota(kept, pattern) if shared_out else pattern
+    return TopK(kept, pattern) if shared_out else pattern

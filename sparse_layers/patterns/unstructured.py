@@ -65,8 +65,8 @@ class Unstructured(Pattern):
             return super().allocate(layouts, scores)
         shapes = [layout.shape for layout in layouts]
         keep = self._budget(layouts)
-        quotas = split_highest(scores, keep) if self.ranks_jointly else _split_erk(shapes, keep)
-        return [Quota(quota, self) for quota in quotas]
+        counts = split_highest(scores, keep) if self.ranks_jointly else _split_erk(shapes, keep)
+        return [TopK(kept, self) for kept in counts]
 
     def fits_jointly(self, non_zeros: int, layouts: Sequence[Layout]) -> bool:
         return non_zeros <= self._budget(layouts)
@@ -74,19 +74,19 @@ class Unstructured(Pattern):
     def _budget(self, layouts: Sequence[Layout]) -> int:
         return kept_of(sum(prod(layout.shape) for layout in layouts), self.sparsity)
 
-    def _alone(self, weight: Tensor) -> Quota:
-        return Quota(kept_of(prod(weight.shape), self.sparsity), self)
+    def _alone(self, weight: Tensor) -> TopK:
+        return TopK(kept_of(prod(weight.shape), self.sparsity), self)
 
 
 @dataclass(frozen=True)
-class Quota(Pattern):
+class TopK(Pattern):
     """One layer's share of an unstructured pattern."""
 
     keep: int
-    whole: Unstructured
+    parent: Unstructured
 
     def __str__(self) -> str:
-        return str(self.whole)
+        return str(self.parent)
 
     def mask(self, scores: Tensor) -> Tensor:
         return keep_highest(scores.reshape([1, -1]), self.keep).reshape(scores.shape)
@@ -95,9 +95,9 @@ class Quota(Pattern):
         return count(support) <= self.keep
 
 
-def whole_of(pattern: Pattern) -> Pattern:
+def parent_pattern(pattern: Pattern) -> Pattern:
     """The pattern that was asked for, given one weight's share of it."""
-    return pattern.whole if isinstance(pattern, Quota) else pattern
+    return pattern.parent if isinstance(pattern, TopK) else pattern
 
 
 def _split_erk(shapes: Sequence[Sequence[int]], keep: int) -> list[int]:

@@ -16,7 +16,7 @@ Axis = tuple[Hashable, int]
 _DECLARATIONS = ("data", "parameter", "combine")
 
 
-class Flow:
+class ChannelGraph:
     """A union-find over the axes of all values. A stored tensor's values go by its name."""
 
     def __init__(self, traces: Sequence[Trace], movable: Container[str]) -> None:

@@ -16,14 +16,14 @@ from .._paddle.traces import trace
 from .._utils.bitmaps import Array
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import widened
-from ..model.copies import inference_copy, kept_from_running
+from ..model.copies import forbid_calls, inference_copy
 from ..model.examples import arguments_of, as_tensors, largest, outputs_on
 from ..model.plan import Patterns, make_plan
-from ..model.weights import Weight, places_in, weights_in
+from ..model.weights import Weight, list_layers, list_weights
 from ..optimizer import copy_to_master_weights
 from ..patterns import NM
 from ..patterns.base import checked_int
-from .flow import Axis, Flow
+from .flow import Axis, ChannelGraph
 from .search import find_permutation, kept_sum, plain_nm
 from .summary import LayerGain, Summary
 
@@ -69,14 +69,14 @@ def permute_channels(
         >>> print(permute_channels(model, paddle.randn([1, 3, 224, 224])))
         >>> model = sparsify(model)
     """
-    places, seed = places_in(model), checked_int(seed, "seed")
-    for weight in (weight for weight in weights_in(places) if weight.binding):
+    named_layers, seed = list_layers(model), checked_int(seed, "seed")
+    for weight in (weight for weight in list_weights(named_layers) if weight.binding):
         raise ValueError(f"{weight} has a mask; permute_channels goes before sparsify")
-    groups = make_plan(places, pattern, None, (), ()).groups
+    groups = make_plan(named_layers, pattern, None, (), ()).groups
     patterns = {weight: plain_nm(own) for own, weights in groups for weight in weights}
-    twin = inference_copy(model)
-    with kept_from_running(model):
-        expected = outputs_on(twin, example)
+    copied = inference_copy(model)
+    with forbid_calls(model):
+        expected = outputs_on(copied, example)
     if not expected:
         raise ValueError("the model must return tensors, or tuples, lists or dicts of them")
     if any(np.isnan(output).any() for output in expected):
@@ -94,26 +94,26 @@ def permute_channels(
             channels.reason = "no order keeps more"
         else:
             channels.order = order
-    _reorder(_paddle.tensors_of(twin), found)
-    _check_same(expected, outputs_on(twin, example), tensors[0].dtype)
+    _reorder(_paddle.tensors_of(copied), found)
+    _check_same(expected, outputs_on(copied, example), tensors[0].dtype)
     with uninterrupted():
         copy_to_master_weights(_reorder(tensors, found))
     reasons = {weight: channels.reason for channels in found for weight in channels.readers}
     return _summary(patterns, before, reasons, [id(tensor) for tensor in tensors])
 
 
-def _flow_of(model: nn.Layer, example: Any) -> Flow:
+def _flow_of(model: nn.Layer, example: Any) -> ChannelGraph:
     names = list(map(_name, range(len(_paddle.tensors_of(model)))))
     traces = []
     for training in (False, True):
-        twin = inference_copy(model)
+        copied = inference_copy(model)
         if training:
-            twin.train()
+            copied.train()
         # Names need not be unique in a model, so the copy's tensors go by their numbers.
-        for name, tensor in zip(names, _paddle.tensors_of(twin)):
+        for name, tensor in zip(names, _paddle.tensors_of(copied)):
             tensor.name = name
         try:
-            traces.append(trace(twin, *arguments_of(as_tensors(example, twin))))
+            traces.append(trace(copied, *arguments_of(as_tensors(example, copied))))
         except Exception as error:
             problem = f"{type(error).__name__}: {str(error).strip()}"
             if not training:
@@ -125,14 +125,14 @@ def _flow_of(model: nn.Layer, example: Any) -> Flow:
                 f"checked for eval mode alone. {problem[-300:]}",
                 stacklevel=3,
             )
-    return Flow(traces, set(names))
+    return ChannelGraph(traces, set(names))
 
 
 def _name(number: int) -> str:
     return f"stored_{number}"
 
 
-def _channels_of(model: nn.Layer, flow: Flow, weights: list[Weight]) -> list[_Channels]:
+def _channels_of(model: nn.Layer, flow: ChannelGraph, weights: list[Weight]) -> list[_Channels]:
     tensors = _paddle.tensors_of(model)
     numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
     found: dict[Axis, _Channels] = defaultdict(_Channels)
@@ -209,6 +209,6 @@ def _summary(
         kept, total = before[weight]
         after = kept if reasons[weight] else _kept(weight, patterns[weight])[0]
         old, new = (part / total if total else 1.0 for part in (kept, after))
-        layers.append(LayerGain(weight.main_use.place.name, old, new, reasons[weight]))
+        layers.append(LayerGain(weight.main_use.owner.name, old, new, reasons[weight]))
         sums += (kept, after, total)
     return Summary(tuple(layers), *map(float, sums[:2] / sums[2] if sums[2] else (1, 1)))

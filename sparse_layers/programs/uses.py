@@ -22,13 +22,13 @@ _COPIES = ("cast", "assign", "share_data", "transpose")
 
 
 @dataclass(frozen=True)
-class Use:
+class OperatorUse:
     layout: Layout | None  # None for an embedding's lookup
     groups: int | None = None  # of a convolution
     transposed: bool = False  # likewise
 
 
-class Uses:
+class UseIndex:
     """Who reads each value of a program."""
 
     def __init__(self, operators: Iterable[Operator]) -> None:
@@ -38,12 +38,12 @@ class Uses:
                 for key in operator.keys(slot):
                     self._readers[key].append((slot, operator))
 
-    def of(self, key: Hashable, shape: tuple[int, ...]) -> list[Use]:
+    def of(self, key: Hashable, shape: tuple[int, ...]) -> list[OperatorUse]:
         return list(self._follow(key, shape, tuple(range(len(shape))), {key}))
 
     def _follow(
         self, key: Hashable, shape: tuple[int, ...], axes: tuple[int, ...], seen: set[Hashable]
-    ) -> Iterator[Use]:
+    ) -> Iterator[OperatorUse]:
         """The uses of a copy of a weight, which has the weight's axes in this order."""
         for slot, operator in self._readers.get(key, ()):
             kind, attributes = operator.kind, operator.attributes
@@ -58,11 +58,11 @@ class Uses:
                     if slot == name:
                         transposed = bool(attributes.get(flag))
                         axis = axes[-2 if bool(is_right) != transposed else -1]
-                        yield Use(Layout.along(shape, axis))
+                        yield OperatorUse(Layout.along(shape, axis))
             elif kind.removesuffix("_transpose") in _CONVOLUTIONS and slot == "filter":
                 if axes == tuple(sorted(axes)):
                     groups, transposed = attributes["groups"], kind not in _CONVOLUTIONS
                     layout = Layout.convolution(shape, groups, transposed=transposed)
-                    yield Use(layout, groups, transposed)
+                    yield OperatorUse(layout, groups, transposed)
             elif kind in _LOOKUPS:
-                yield Use(None)
+                yield OperatorUse(None)

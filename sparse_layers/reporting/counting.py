@@ -12,25 +12,25 @@ from paddle import nn
 from .. import _paddle
 from ..model.examples import call
 from ..model.layer_types import CONVOLUTIONS, TRANSPOSED
-from ..model.weights import places_in
+from ..model.weights import list_layers
 from ..patterns.layout import Layout
 
 Shape = tuple[int, ...]
 
 
-class Calls:
+class LayerShapes:
     """The shapes that went into and came out of each layer, from one run of a copy of the model."""
 
     def __init__(self, model: nn.Layer, example: Any) -> None:
         # A copy, so that no statistic moves, no zero is repaired and nothing hides in a trace.
-        twin = _paddle.untraced_copy(model)
-        twin.eval()
+        copied = _paddle.untraced_copy(model)
+        copied.eval()
         self._shapes: dict[nn.Layer, list[tuple[Shape, Shape]]] = {}
-        for ours, theirs in zip(places_in(model), places_in(twin)):
+        for ours, theirs in zip(list_layers(model), list_layers(copied)):
             if ours.layer not in self._shapes:
                 seen = self._shapes[ours.layer] = []
                 vars(theirs.layer)["forward"] = _recording(theirs.layer.forward, seen)
-        call(twin, example)
+        call(copied, example)
 
     def tokens(self, layer: nn.Layer, layout: Layout) -> int | None:
         """The vectors that met a weight of this layer; None if its inputs do not show that."""

@@ -15,11 +15,11 @@ from .._utils import bitmaps
 from .._utils.tensors import count, dtype_name, is_finite, nonzero
 from ..masks import Binding
 from ..masks.hooks import bindings_of
-from ..model.weights import Place, Weight, places_in, weights_in
+from ..model.weights import NamedLayer, Weight, list_layers, list_weights
 from ..patterns import NM, Pattern
 from ..patterns.layout import Layout
 from . import plots, tensor_cores
-from .counting import Calls
+from .counting import LayerShapes
 from .results import LayerReport, Report
 
 _KEPT_WHOLE = "the pattern prunes none of this layer"
@@ -56,21 +56,21 @@ def report(model: nn.Layer, example: Any = None) -> Report:
     Example:
         >>> assert report(model).ok
     """
-    places = places_in(model)
-    order = {place: index for index, place in enumerate(places)}
-    calls = None if example is None else Calls(model, example)
+    named_layers = list_layers(model)
+    order = {named: index for index, named in enumerate(named_layers)}
+    calls = None if example is None else LayerShapes(model, example)
     found = []
-    for weight in weights_in(places):
-        users = {use.place.layer: use.layout for use in weight.uses}
+    for weight in list_weights(named_layers):
+        users = {use.owner.layer: use.layout for use in weight.uses}
         entry = _with_work(_with_choice(weight, _examine(weight)), calls, users)
-        found.append((weight.main_use.place, entry))
+        found.append((weight.main_use.owner, entry))
     # A packed weight is no parameter, and goes before the first weight that comes after it.
-    entries = merge(found, _packed(places, calls), key=lambda pair: order[pair[0]])
+    entries = merge(found, _packed(named_layers, calls), key=lambda pair: order[pair[0]])
     return Report(tuple(entry for _, entry in entries))
 
 
 def _with_work(
-    entry: LayerReport, calls: Calls | None, users: dict[nn.Layer, Layout | None]
+    entry: LayerReport, calls: LayerShapes | None, users: dict[nn.Layer, Layout | None]
 ) -> LayerReport:
     if calls is None:
         return entry
@@ -83,7 +83,7 @@ def _with_work(
 
 
 def _with_choice(weight: Weight, entry: LayerReport) -> LayerReport:
-    choice = vars(weight.main_use.place.layer).get(_CHOICES, {}).get(entry.weight)
+    choice = vars(weight.main_use.owner.layer).get(_CHOICES, {}).get(entry.weight)
     if choice is None or weight.binding:
         return entry
     then = choice.entry
@@ -92,15 +92,17 @@ def _with_choice(weight: Weight, entry: LayerReport) -> LayerReport:
     )
 
 
-def _packed(places: list[Place], calls: Calls | None) -> Iterator[tuple[Place, LayerReport]]:
+def _packed(
+    named_layers: list[NamedLayer], calls: LayerShapes | None
+) -> Iterator[tuple[NamedLayer, LayerReport]]:
     seen = set()
-    for place in places:
-        for choice in vars(place.layer).get(_CHOICES, {}).values():
+    for named in named_layers:
+        for choice in vars(named.layer).get(_CHOICES, {}).values():
             if choice.check and id(choice) not in seen:
                 seen.add(id(choice))
-                fault = choice.check(place.layer)
-                entry = replace(choice.entry, name=place.name, valid=not fault, reason=fault)
-                yield place, _with_work(entry, calls, {place.layer: choice.layout})
+                fault = choice.check(named.layer)
+                entry = replace(choice.entry, name=named.name, valid=not fault, reason=fault)
+                yield named, _with_work(entry, calls, {named.layer: choice.layout})
 
 
 def _examine(weight: Weight) -> LayerReport:
@@ -122,21 +124,24 @@ def _examine(weight: Weight) -> LayerReport:
                     use.layout, use.layout.to_matrices(support), dtype_name(tensor)
                 )
             if binding:
-                pattern = binding.present_pattern()
+                pattern = binding.current_pattern()
                 fault = _fault(binding, pattern) or _unhooked(weight)
                 valid, pattern = fault is None, pattern or binding.pattern
                 reason = fault or (_KEPT_WHOLE if bool(nonzero(binding.mask).all()) else None)
-    if binding and binding.fit:
-        figures.update(reconstruction_error=binding.fit.error, calibration_note=binding.fit.note)
-    if binding and binding.enrolment:
-        course, target = binding.enrolment.course, binding.enrolment.sparsity
-        if binding.enrolment.target.ranks_jointly and valid and not course.is_running:
+    if binding and binding.calibration:
+        figures.update(
+            reconstruction_error=binding.calibration.error,
+            calibration_note=binding.calibration.note,
+        )
+    if binding and binding.schedule_entry:
+        runner, target = binding.schedule_entry.runner, binding.schedule_entry.sparsity
+        if binding.schedule_entry.target.ranks_jointly and valid and not runner.is_running:
             target = sparsity  # training has settled each layer's share
-        figures.update(target_sparsity=target, schedule=str(course))
-        reason = None if course.is_running and valid else reason
-    others = [f"{u.place.name}.{u.attribute}".lstrip(".") for u in weight.uses if u is not use]
+        figures.update(target_sparsity=target, schedule=str(runner))
+        reason = None if runner.is_running and valid else reason
+    others = [f"{u.owner.name}.{u.attribute}".lstrip(".") for u in weight.uses if u is not use]
     return LayerReport(
-        name=use.place.name,
+        name=use.owner.name,
         weight=use.attribute,
         shape=tuple(tensor.shape),
         pattern=str(pattern) if pattern else None,
@@ -184,6 +189,6 @@ def _fault(binding: Binding, pattern: Pattern | None) -> str | None:
 
 def _unhooked(weight: Weight) -> str | None:
     for use in weight.uses:
-        if use.attribute not in bindings_of(use.place.layer):
-            return f"{use.place} has the weight but not its mask; sparsify it again"
+        if use.attribute not in bindings_of(use.owner.layer):
+            return f"{use.owner} has the weight but not its mask; sparsify it again"
     return None

@@ -4,7 +4,7 @@ from .base import Schedule
 from .gradual import Gradual
 from .rigl import RigL
 from .srste import SRSTE
-from .start import enrol
-from .state import Course
+from .start import start_schedule
+from .state import ScheduleState
 
-__all__ = ["SRSTE", "Course", "Gradual", "RigL", "Schedule", "enrol"]
+__all__ = ["SRSTE", "Gradual", "RigL", "Schedule", "ScheduleState", "start_schedule"]

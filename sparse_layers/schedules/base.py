@@ -12,11 +12,11 @@ from ..patterns import Pattern
 from ..patterns.base import checked_int
 
 if TYPE_CHECKING:
-    from .state import Course
+    from .state import ScheduleState
 
 
 class Schedule(ABC):
-    """A frozen value. What changes as training goes is in a `Course`."""
+    """A frozen value. What changes as training goes is in a `ScheduleState`."""
 
     @property
     @abstractmethod
@@ -24,8 +24,8 @@ class Schedule(ABC):
         """The number of updates after which the masks are fixed."""
 
     @abstractmethod
-    def after_update(self, course: Course) -> None:
-        """Change the masks, if that is due now that `course.step` updates are done."""
+    def after_update(self, state: ScheduleState) -> None:
+        """Change the masks, if that is due now that `state.step` updates are done."""
 
     def pattern_at(self, step: int, target: Pattern) -> Pattern | None:
         """The pattern after so many updates; None while nothing is pruned yet."""
@@ -40,11 +40,11 @@ class Schedule(ABC):
     def needs_dense_gradient(self) -> bool:
         return False
 
-    def on_gradient(self, course: Course, binding: Binding, gradient: Tensor) -> Tensor:
+    def on_gradient(self, state: ScheduleState, binding: Binding, gradient: Tensor) -> Tensor:
         """See, or replace, a weight's gradient before it is masked."""
         return gradient
 
-    def before_update(self, course: Course, optimizer: Any) -> None:  # noqa: B027
+    def before_update(self, state: ScheduleState, optimizer: Any) -> None:  # noqa: B027
         """Work on the gradients as the optimizer is about to get them."""
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from .._utils.tensors import count, nonzero
 from ..masks import Binding
-from ..masks.update import choose
+from ..masks.update import compute_masks
 from ..patterns import Pattern
 from .base import Schedule, checked_steps
-from .state import Course
+from .state import ScheduleState
 
 
 @dataclass(frozen=True, init=False)
@@ -48,24 +48,24 @@ class Gradual(Schedule):
         done = max(0, step - self.begin) // self.every * self.every
         return target.eased(1 - (1 - done / (self.end - self.begin)) ** 3)
 
-    def after_update(self, course: Course) -> None:
-        for target in course.targets():
-            pattern = self.pattern_at(course.step, target)
-            due = course.step == self.end or pattern != self.pattern_at(course.step - 1, target)
+    def after_update(self, state: ScheduleState) -> None:
+        for target in state.targets():
+            pattern = self.pattern_at(state.step, target)
+            due = state.step == self.end or pattern != self.pattern_at(state.step - 1, target)
             if pattern and due:
-                _prune(course, course.bindings(target), pattern)
+                _prune(state, state.bindings(target), pattern)
 
 
-def _prune(course: Course, bindings: list[Binding], pattern: Pattern) -> None:
+def _prune(state: ScheduleState, bindings: list[Binding], pattern: Pattern) -> None:
     for binding in bindings:
         binding.before_forward()  # the update may have moved pruned weights
     emptied = []
-    for binding, choice in zip(bindings, choose(pattern, course.candidates(bindings))):
-        kept, kept_before = count(choice.mask), count(nonzero(binding.mask))
+    for binding, update in zip(bindings, compute_masks(pattern, state.candidates(bindings))):
+        kept, kept_before = count(update.mask), count(nonzero(binding.mask))
         # A model that was sparse to begin with keeps its zeros.
         if kept <= kept_before:
-            binding.remask(choice)
+            binding.remask(update)
         if kept_before and not kept:
             emptied.append(binding)
     for binding in emptied:
-        course.warn_of_emptied(binding)
+        state.warn_of_empty_mask(binding)

@@ -15,13 +15,13 @@ from .. import _paddle
 from .._utils.tensors import count, magnitude, nonzero, widened
 from ..masks import Binding
 from ..masks.distributed import Replicas
-from ..masks.update import Choice
-from ..masks.zeroing import erase
+from ..masks.update import MaskUpdate
+from ..masks.zeroing import zero_pruned
 from ..optimizer import optimizers_of
 from ..patterns import Block, Pattern, Unstructured
-from ..patterns.unstructured import Quota
+from ..patterns.unstructured import TopK
 from .base import Schedule, checked_steps
-from .state import Course
+from .state import ScheduleState
 
 
 @dataclass(frozen=True, init=False)
@@ -64,23 +64,23 @@ class RigL(Schedule):
     def needs_dense_gradient(self) -> bool:
         return True
 
-    def on_gradient(self, course: Course, binding: Binding, gradient: Tensor) -> Tensor:
-        if self._is_due(course.step + 1):
-            earlier, own = course.gradients.get(id(binding)), widened(gradient.detach())
-            course.gradients[id(binding)] = own.clone() if earlier is None else earlier + own
+    def on_gradient(self, state: ScheduleState, binding: Binding, gradient: Tensor) -> Tensor:
+        if self._is_due(state.step + 1):
+            earlier, own = state.gradients.get(id(binding)), widened(gradient.detach())
+            state.gradients[id(binding)] = own.clone() if earlier is None else earlier + own
         return gradient
 
-    def after_update(self, course: Course) -> None:
-        if not self._is_due(course.step):
+    def after_update(self, state: ScheduleState) -> None:
+        if not self._is_due(state.step):
             return
-        share = self.fraction * (1 + math.cos(math.pi * course.step / self.until)) / 2
+        share = self.fraction * (1 + math.cos(math.pi * state.step / self.until)) / 2
         replicas = Replicas()
-        optimizers = optimizers_of([binding.weight for binding in course.bindings()])
-        for binding in course.bindings():
+        optimizers = optimizers_of([binding.weight for binding in state.bindings()])
+        for binding in state.bindings():
             weight = binding.weight
             with _paddle.computing_on(weight):
                 # Every replica takes part, even one whose batch did not reach this layer.
-                gradient = course.gradients.get(id(binding))
+                gradient = state.gradients.get(id(binding))
                 gradient = paddle.zeros_like(widened(weight)) if gradient is None else gradient
                 wanted = replicas.summed(weight, gradient).abs()
                 wanted = paddle.where(wanted < math.inf, wanted, paddle.zeros_like(wanted))
@@ -93,27 +93,31 @@ class RigL(Schedule):
 
 def _rewire(binding: Binding, wanted: Tensor, share: float, optimizers: list[Any]) -> None:
     """`wanted` is at most one, so any weight that stays outranks any that may grow."""
-    assert binding.enrolment is not None
-    layout, old, target = binding.layout, nonzero(binding.mask).clone(), binding.enrolment.target
+    assert binding.schedule_entry is not None
+    layout, old, target = (
+        binding.layout,
+        nonzero(binding.mask).clone(),
+        binding.schedule_entry.target,
+    )
     size, active = prod(layout.shape), count(old)
     if active in (0, size):
         return
     sizes = paddle.where(old, magnitude(binding.weight), paddle.full_like(wanted, -1))
     staying = _thinned(target, active, share).mask(layout.to_matrices(sizes))
-    pattern = Quota(active, target) if isinstance(target, Unstructured) else target
+    pattern = TopK(active, target) if isinstance(target, Unstructured) else target
     scores = layout.to_matrices(wanted) + 2 * staying.astype(wanted.dtype)
     mask = layout.to_stored(pattern.mask(scores))
     # The update that has just been made may have moved pruned weights.
-    erase(binding.weight, old)
+    zero_pruned(binding.weight, old)
     unchanged = old & mask
-    binding.remask(Choice(layout, pattern, mask, None))
+    binding.remask(MaskUpdate(layout, pattern, mask, None))
     for optimizer in optimizers:
-        for state in _paddle.state_for(optimizer, binding.weight):
-            erase(state, unchanged)
+        for tensor in _paddle.state_for(optimizer, binding.weight):
+            zero_pruned(tensor, unchanged)
 
 
 def _thinned(target: Pattern, active: int, share: float) -> Pattern:
     """The pattern of the weights that are not dropped."""
     if isinstance(target, Block):
         return Block(1 - (1 - target.sparsity) * (1 - share), target.shape)
-    return Quota(active - round(share * active), Unstructured(share))
+    return TopK(active - round(share * active), Unstructured(share))

@@ -13,10 +13,10 @@ from paddle import Tensor
 from .. import _paddle
 from .._utils.tensors import count, nonzero, widened
 from ..masks import Binding
-from ..masks.update import Choice
+from ..masks.update import MaskUpdate
 from ..patterns import Pattern
 from .base import Schedule, checked_steps
-from .state import Course
+from .state import ScheduleState
 
 
 @dataclass(frozen=True, init=False)
@@ -59,27 +59,27 @@ class SRSTE(Schedule):
     def needs_dense_gradient(self) -> bool:
         return True
 
-    def on_gradient(self, course: Course, binding: Binding, gradient: Tensor) -> Tensor:
+    def on_gradient(self, state: ScheduleState, binding: Binding, gradient: Tensor) -> Tensor:
         # Here and not in the PyLayer: once however often the weight is read, and in traces too.
         return self._decayed(gradient, binding, self.decay) if self.decay else gradient
 
-    def before_update(self, course: Course, optimizer: Any) -> None:
+    def before_update(self, state: ScheduleState, optimizer: Any) -> None:
         """A GradScaler has divided the decay by its scale, which never multiplied it."""
-        scale = _loss_scale(course, optimizer)
+        scale = _loss_scale(state, optimizer)
         if scale is None:
             return
-        for binding in course.bindings():
-            missing = self.decay * course.backward_passes[id(binding)] * (1 - 1 / scale)
+        for binding in state.bindings():
+            missing = self.decay * state.backward_passes[id(binding)] * (1 - 1 / scale)
             for gradient in _paddle.gradients(binding.weight):
                 paddle.assign(self._decayed(gradient, binding, missing), _paddle.alias(gradient))
 
-    def after_update(self, course: Course) -> None:
-        for target in course.targets():
-            _follow_weights(course, target)
-        if not course.is_running:  # until now, a layer could come back
-            for binding in course.bindings():
+    def after_update(self, state: ScheduleState) -> None:
+        for target in state.targets():
+            _follow_weights(state, target)
+        if not state.is_running:  # until now, a layer could come back
+            for binding in state.bindings():
                 if not count(nonzero(binding.mask)):
-                    course.warn_of_emptied(binding)
+                    state.warn_of_empty_mask(binding)
 
     @staticmethod
     def _decayed(gradient: Tensor, binding: Binding, decay: Tensor | float) -> Tensor:
@@ -92,20 +92,20 @@ class SRSTE(Schedule):
             return total if total.dtype == gradient.dtype else total.astype(gradient.dtype)
 
 
-def _follow_weights(course: Course, target: Pattern) -> None:
-    """Not by `choose`, each of whose measurements would sync a GPU."""
-    bindings = course.bindings(target)
-    candidates = course.candidates(bindings)
+def _follow_weights(state: ScheduleState, target: Pattern) -> None:
+    """Not by `compute_masks`, each of whose measurements would sync a GPU."""
+    bindings = state.bindings(target)
+    candidates = state.candidates(bindings)
     with _paddle.computing_on(bindings[0].weight):
         shares = target.allocate([c.layout for c in candidates], [c.scores for c in candidates])
         for binding, candidate, share in zip(bindings, candidates, shares):
             mask = share.stored_mask(candidate.scores(), candidate.layout)
-            binding.remask(Choice(candidate.layout, share, mask, None))
+            binding.remask(MaskUpdate(candidate.layout, share, mask, None))
 
 
-def _loss_scale(course: Course, optimizer: Any) -> Tensor | None:
+def _loss_scale(state: ScheduleState, optimizer: Any) -> Tensor | None:
     """The scale of the GradScaler that runs this update, if one does."""
     if not _paddle.is_scaled(optimizer):
         return None
-    course.scaler = course.scaler or _paddle.active_scaler()
-    return _paddle.scale_of(course.scaler) if course.scaler else None
+    state.scaler = state.scaler or _paddle.active_scaler()
+    return _paddle.scale_of(state.scaler) if state.scaler else None

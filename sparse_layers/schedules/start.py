@@ -7,26 +7,28 @@ from math import prod
 
 from .. import _paddle
 from .._utils.tensors import count, nonzero
-from ..masks import Enrolment
-from ..masks.update import Choice
+from ..masks import ScheduleEntry
+from ..masks.update import MaskUpdate
 from ..model.plan import Plan
 from ..model.weights import Weight
 from ..patterns.dense import Dense
-from .state import Course
+from .state import ScheduleState
 
 
-def enrol(plan: Plan, choices: dict[Weight, Choice], course: Course) -> dict[Weight, Enrolment]:
-    """Each weight's place in a course. `choices` become the masks that the course starts from."""
-    found: dict[Weight, Enrolment] = {}
+def start_schedule(
+    plan: Plan, updates: dict[Weight, MaskUpdate], runner: ScheduleState
+) -> dict[Weight, ScheduleEntry]:
+    """Each weight's place in a course. `updates` become the masks that the course starts from."""
+    found: dict[Weight, ScheduleEntry] = {}
     for pattern, weights in plan.groups:
         target = copy.copy(pattern)  # two keys of a mapping may name one object
         for weight in weights:
-            choice, binding = choices[weight], weight.binding
-            sparsity = 1 - count(choice.mask) / prod(choice.layout.shape)
-            found[weight] = Enrolment(course, len(found), target, sparsity, str(weight))
-            if course.schedule.pattern_at(0, target) is None:
+            update, binding = updates[weight], weight.binding
+            sparsity = 1 - count(update.mask) / prod(update.layout.shape)
+            found[weight] = ScheduleEntry(runner, len(found), target, sparsity, str(weight))
+            if runner.schedule.pattern_at(0, target) is None:
                 with _paddle.computing_on(weight.tensor):
                     mask = nonzero(binding.mask).clone() if binding else Dense().mask(weight.tensor)
-                present = binding and binding.present_pattern()
-                choices[weight] = Choice(choice.layout, present or Dense(), mask, 1.0)
+                present = binding and binding.current_pattern()
+                updates[weight] = MaskUpdate(update.layout, present or Dense(), mask, 1.0)
     return found

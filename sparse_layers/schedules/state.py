@@ -13,8 +13,8 @@ from paddle import Tensor
 
 from .. import _paddle
 from .._utils.tensors import exceeds, nonzero
-from ..masks import Binding, Enrolment
-from ..masks.update import Candidate, warn_of_emptied
+from ..masks import Binding, ScheduleEntry
+from ..masks.update import Candidate, warn_of_empty_mask
 from ..methods import MethodLike, as_method
 from ..optimizer import optimizers_of
 from ..patterns import Pattern
@@ -23,7 +23,7 @@ from .base import Schedule
 _VERSION = 1
 
 
-class Course:
+class ScheduleState:
     """Its bindings own it, and it refers back weakly.
 
     Attributes:
@@ -76,11 +76,11 @@ class Course:
         if not self.is_running:
             return gradient
         if not self._checked_driver:
-            self.warn_if_undriven()
+            self.warn_if_no_optimizer()
         self.backward_passes[id(binding)] += 1
         return self.schedule.on_gradient(self, binding, gradient)
 
-    def warn_if_undriven(self) -> None:
+    def warn_if_no_optimizer(self) -> None:
         self._checked_driver = True
         if not optimizers_of([member.weight for member in self.bindings()]):
             warnings.warn(
@@ -89,9 +89,9 @@ class Course:
                 stacklevel=2,
             )
 
-    def warn_if_short(self) -> None:
+    def warn_if_unfinished(self) -> None:
         """For a model that is about to be shipped. Its masks may have been loaded from any step."""
-        if self._is_short():
+        if self._is_denser_than_target():
             way = "Train on with a decorated optimizer"
             if not self.is_running:
                 way = "Its masks are from an earlier update. Load a later checkpoint"
@@ -100,7 +100,7 @@ class Course:
                 "without a schedule to prune the rest at once",
                 stacklevel=4,
             )
-        elif not self.step and not any(binding.is_foreign for binding in self.bindings()):
+        elif not self.step and not any(binding.is_external for binding in self.bindings()):
             warnings.warn(
                 f"no update has driven {self.schedule!r}, so the masks are still its first. Train "
                 "with a decorated optimizer; for an EMA, copy the model before sparsify",
@@ -188,11 +188,11 @@ class Course:
 
         return list(map(candidate, bindings))
 
-    def warn_of_emptied(self, binding: Binding) -> None:
-        enrolment = self._enrolment(binding)
-        warn_of_emptied(enrolment.name, enrolment.target)
+    def warn_of_empty_mask(self, binding: Binding) -> None:
+        schedule_entry = self._enrolment(binding)
+        warn_of_empty_mask(schedule_entry.name, schedule_entry.target)
 
-    def _is_short(self) -> bool:
+    def _is_denser_than_target(self) -> bool:
         # In NumPy, since this also runs while `jit.save` traces.
         masks = [binding.mask.numpy() for binding in self.bindings()]
         shares = [1 - self._enrolment(binding).sparsity for binding in self.bindings()]
@@ -221,7 +221,7 @@ class Course:
                 binding.before_forward()
 
     def _warn_if_restarted(self) -> None:
-        if not self._restored and any(binding.is_foreign for binding in self.bindings()):
+        if not self._restored and any(binding.is_external for binding in self.bindings()):
             warnings.warn(
                 f"masks were loaded, but not the position of {self.schedule!r}, which goes on from "
                 f"update {self.step}; load the optimizer's state dict too, after sparsify",
@@ -230,6 +230,6 @@ class Course:
         self._restored = True
 
     @staticmethod
-    def _enrolment(binding: Binding) -> Enrolment:
-        assert binding.enrolment is not None
-        return binding.enrolment
+    def _enrolment(binding: Binding) -> ScheduleEntry:
+        assert binding.schedule_entry is not None
+        return binding.schedule_entry

@@ -13,12 +13,12 @@ import numpy as np
 from ..._utils.bitmaps import Array
 from ..._utils.extras import imported
 from ...masks.hooks import mask_name
-from ...model.layer_types import why_convolution_spared
+from ...model.layer_types import why_convolution_dense
 from ...patterns.layout import Layout
 from .. import packed_format
 from . import pickles
 from .programs import kernel_weight
-from .stored import Stored, is_weight, support_of
+from .stored import StoredWeight, is_weight, support_of
 
 _GENERATED_NAMES = "StructuredToParameterName@@"
 _PIECES = "UnpackBigParamInfor@@"
@@ -28,7 +28,7 @@ _RECURRENT = re.compile(r"weight_[ih]h(_l\d+.*)?$|^(lstm|gru|simple_rnn)_cell_\d
 _OPTIMIZER_STATE = re.compile(r"_(moment\d?(_max)?|velocity)_\d+$|(^|\.)master_weights\.")
 
 
-def read_packed(path: Path) -> list[Stored]:
+def read_packed(path: Path) -> list[StoredWeight]:
     checkpoint, found = packed_format.read(path), []
     for key, entry in checkpoint.entries.items():
         names = (key, *(alias for alias, main in checkpoint.aliases.items() if main == key))
@@ -36,13 +36,15 @@ def read_packed(path: Path) -> list[Stored]:
             dtype, size = packed_format.dtype_of(entry.values), entry.stored_bytes()
             support = lambda entry=entry: support_of(entry.whole())  # noqa: E731
             layouts = (entry.layout,) if entry.layout else ()
-            found.append(Stored(names, entry.shape, dtype, size, support, layouts, entry.spared))
+            found.append(
+                StoredWeight(names, entry.shape, dtype, size, support, layouts, entry.spared)
+            )
         elif packed := kernel_weight(names, entry.values):
             found.append(packed)
     return found
 
 
-def read_safetensors(path: Path) -> list[Stored]:
+def read_safetensors(path: Path) -> list[StoredWeight]:
     """A plain state dict, as PaddleNLP stores them."""
     listed = imported("safetensors", "safetensors").deserialize(path.read_bytes())
     arrays = {
@@ -53,7 +55,7 @@ def read_safetensors(path: Path) -> list[Stored]:
     return _weights(arrays, {})
 
 
-def read_pickled(path: Path) -> list[Stored]:
+def read_pickled(path: Path) -> list[StoredWeight]:
     arrays, generated = {}, {}
     for key, array, name in _arrays_in(pickles.read(path), "", set()):
         if array is not None:
@@ -77,9 +79,9 @@ def _arrays_in(value: Any, key: str, seen: set[int]) -> Iterator[tuple[str, Arra
                 yield path, array, generated or str(items.get(_GENERATED_NAMES, {}).get(name, ""))
 
 
-def _weights(arrays: dict[str, Array], generated: dict[str, str]) -> list[Stored]:
+def _weights(arrays: dict[str, Array], generated: dict[str, str]) -> list[StoredWeight]:
     masks = {mask_name(key) for key in arrays}
-    found: dict[tuple[str, int], Stored] = {}
+    found: dict[tuple[str, int], StoredWeight] = {}
     for key, array in arrays.items():
         name = generated.get(key) or key
         if packed := kernel_weight((key,), array):
@@ -87,10 +89,12 @@ def _weights(arrays: dict[str, Array], generated: dict[str, str]) -> list[Stored
         elif is_weight(array) and key not in masks and not _OPTIMIZER_STATE.search(key):
             # A shared weight is stored under each of its keys, with one generated name.
             identity = (name, hash(array.tobytes()))
-            if twin := found.get(identity):
-                found[identity] = replace(twin, names=(*twin.names, key))
+            if copied := found.get(identity):
+                found[identity] = replace(copied, names=(*copied.names, key))
             else:
-                found[identity] = Stored.of((key, name), array, *_guessed_use(name, array.shape))
+                found[identity] = StoredWeight.of(
+                    (key, name), array, *_guessed_use(name, array.shape)
+                )
     return list(found.values())
 
 
@@ -103,4 +107,4 @@ def _guessed_use(name: str, shape: tuple[int, ...]) -> tuple[tuple[Layout, ...],
     if len(shape) == 2:
         return (Layout.along(shape, 0),), None
     layout = Layout.convolution(shape, 1, transposed="transpose" in name.lower())
-    return (layout,), why_convolution_spared(layout, 1)
+    return (layout,), why_convolution_dense(layout, 1)

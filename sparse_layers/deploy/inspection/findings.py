@@ -13,12 +13,12 @@ from ...model.selectors import covers, suggestion
 from ...patterns import Pattern
 from ...patterns.detection import pattern_satisfied
 from ...reporting import plots
-from .stored import Stored
+from .stored import StoredWeight
 
 
 @dataclass(frozen=True)
 class Finding:
-    weight: Stored
+    weight: StoredWeight
     sparsity: float
     pattern: str | None
     passes: bool | None  # None if it was not checked
@@ -26,7 +26,9 @@ class Finding:
     corner: Array | None
 
 
-def examine(weights: list[Stored], required: Pattern | None, globs: Sequence[str]) -> list[Finding]:
+def examine(
+    weights: list[StoredWeight], required: Pattern | None, globs: Sequence[str]
+) -> list[Finding]:
     """Raises ValueError for an exclusion that matches nothing."""
     for glob in globs:
         if not any(_matches(glob, weight) for weight in weights):
@@ -35,11 +37,11 @@ def examine(weights: list[Stored], required: Pattern | None, globs: Sequence[str
     return [_examine(w, required, any(_matches(glob, w) for glob in globs)) for w in weights]
 
 
-def _matches(glob: str, weight: Stored) -> bool:
+def _matches(glob: str, weight: StoredWeight) -> bool:
     return any(covers(glob, name) for name in weight.names)
 
 
-def _examine(weight: Stored, required: Pattern | None, excluded: bool) -> Finding:
+def _examine(weight: StoredWeight, required: Pattern | None, excluded: bool) -> Finding:
     flags = weight.support()
     support = paddle.to_tensor(np.ascontiguousarray(flags), place=paddle.CPUPlace())
     sparsity = 1 - int(np.count_nonzero(flags)) / flags.size

@@ -14,7 +14,7 @@ from ..._utils.bitmaps import Array
 from ..._utils.extras import imported
 from ..onnx_models import attributes_of, fold_constants, graphs_in
 from .programs import weights_of
-from .stored import Stored
+from .stored import StoredWeight
 
 _PRODUCT, _CONVOLUTION = ("matmul", "x", "y"), ("conv2d", "input", "filter")
 _KINDS = {
@@ -31,7 +31,7 @@ _KINDS = {
 }
 
 
-def read_onnx(path: Path) -> list[Stored]:
+def read_onnx(path: Path) -> list[StoredWeight]:
     onnx = imported("onnx", "onnx")
     try:
         # This refuses external data that lies outside the model's folder.

@@ -10,12 +10,12 @@ from .. import packed_format
 from . import checkpoints
 from .onnx_models import read_onnx
 from .programs import read_saved
-from .stored import Stored
+from .stored import StoredWeight
 
-Reader = Callable[[Path], list[Stored]]
+Reader = Callable[[Path], list[StoredWeight]]
 
 
-def weights_in(path: Path) -> tuple[str, list[Stored]]:
+def read_weights(path: Path) -> tuple[str, list[StoredWeight]]:
     """The kind of file, and its weights.
 
     Raises:

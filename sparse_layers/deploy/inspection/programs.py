@@ -11,18 +11,18 @@ import numpy as np
 from ..._paddle import saved
 from ..._paddle.operators import Operator
 from ..._utils.bitmaps import Array
-from ...model.layer_types import LOOKED_UP, TIED, why_convolution_spared
+from ...model.layer_types import LOOKED_UP, TIED, why_convolution_dense
 from ...patterns.layout import Layout
-from ...programs.uses import Use, Uses
+from ...programs.uses import OperatorUse, UseIndex
 from ..kernels import packing
 from . import pickles
-from .stored import Stored, is_weight, support_of
+from .stored import StoredWeight, is_weight, support_of
 
 # These leave a weight's zeros where they are. Conv1D gives its weight a last axis of one.
 _SAME_ZEROS = ("cast", "assign", "unsqueeze", "quantize_linear", "dequantize_linear")
 
 
-def read_saved(path: Path) -> list[Stored]:
+def read_saved(path: Path) -> list[StoredWeight]:
     info = saved.with_suffix(saved.prefix_of(path), saved.INFO)
     # Only the old IR records the state dict's keys.
     records = pickles.read(info) if path.suffix == saved.OLD_IR and info.exists() else {}
@@ -30,9 +30,9 @@ def read_saved(path: Path) -> list[Stored]:
     return weights_of(saved.read(path), keys)
 
 
-def weights_of(program: saved.Program, keys: dict[str, str]) -> list[Stored]:
+def weights_of(program: saved.Program, keys: dict[str, str]) -> list[StoredWeight]:
     operators, masks = _without_masking(program)
-    uses, found = Uses(operators), []
+    uses, found = UseIndex(operators), []
     read = (value.key for operator in program.operators for value in operator.operands())
     for name in dict.fromkeys([*(k for k in read if isinstance(k, str)), *program.tensors]):
         array, names = program.tensors.get(name), (keys.get(name, name), name)
@@ -42,14 +42,16 @@ def weights_of(program: saved.Program, keys: dict[str, str]) -> list[Stored]:
             found.append(packed)
         elif is_weight(array) and (own := uses.of(name, array.shape)):
             layouts = tuple(dict.fromkeys(use.layout for use in own if use.layout))
-            weight = Stored.of(names, array, layouts, _why_spared(own))
+            weight = StoredWeight.of(names, array, layouts, _why_spared(own))
             found.append(_masked(weight, program.tensors[masks[name]]) if name in masks else weight)
         elif is_weight(array) and sum(size > 1 for size in array.shape) > 1:
-            found.append(Stored.of(names, array, (), "no product or convolution reads it directly"))
+            found.append(
+                StoredWeight.of(names, array, (), "no product or convolution reads it directly")
+            )
     return found
 
 
-def kernel_weight(names: tuple[str, ...], array: Array) -> Stored | None:
+def kernel_weight(names: tuple[str, ...], array: Array) -> StoredWeight | None:
     """The weight in a tensor that `accelerate` has packed, if this is one."""
     if not packing.is_packed(array):
         return None
@@ -59,10 +61,12 @@ def kernel_weight(names: tuple[str, ...], array: Array) -> Stored | None:
     shape = (groups * outputs, inputs, stacked // groups)
     layout = Layout(shape, (1, stacked, outputs, inputs), (0, 1, 2, 3), (stacked, outputs, inputs))
     note = "packed for the sparse CPU kernels"
-    return Stored(names, shape, "float32", array.nbytes, lambda: support, (layout,), None, note)
+    return StoredWeight(
+        names, shape, "float32", array.nbytes, lambda: support, (layout,), None, note
+    )
 
 
-def _masked(weight: Stored, mask: Array) -> Stored:
+def _masked(weight: StoredWeight, mask: Array) -> StoredWeight:
     def support() -> Array:
         return weight.support() & support_of(mask)
 
@@ -98,9 +102,9 @@ def _is_mask(mask: Array, weight: Array) -> bool:
     return kept is not None and bool(np.all(kept == kept[:1]))
 
 
-def _why_spared(uses: list[Use]) -> str | None:
+def _why_spared(uses: list[OperatorUse]) -> str | None:
     if any(use.layout is None for use in uses):
         tied = any(use.layout for use in uses)
         return TIED if tied else LOOKED_UP
-    reasons = (why_convolution_spared(u.layout, u.groups) for u in uses if u.layout and u.groups)
+    reasons = (why_convolution_dense(u.layout, u.groups) for u in uses if u.layout and u.groups)
     return next(filter(None, reasons), None)

@@ -13,7 +13,7 @@ from ..packed_format import dtype_of
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredWeight:
     """Its non-zeros are found on demand, one weight at a time."""
 
     names: tuple[str, ...]  # the first is shown, and `--exclude` matches any
@@ -28,7 +28,7 @@ class Stored:
     @classmethod
     def of(
         cls, names: tuple[str, ...], array: Array, layouts: tuple[Layout, ...], spared: str | None
-    ) -> Stored:
+    ) -> StoredWeight:
         support = lambda: support_of(array)  # noqa: E731
         return cls(names, array.shape, dtype_of(array), array.nbytes, support, layouts, spared)
 

@@ -14,7 +14,7 @@ from paddle import nn
 from ..._utils.bitmaps import Array
 from ...model.copies import inference_copy
 from ...model.examples import largest, outputs_on
-from ...model.weights import Weight, places_in, weights_in
+from ...model.weights import Weight, list_layers, list_weights
 from ...reporting import KernelChoice, LayerReport, report
 from . import layers, timing
 from .building import load_kernels
@@ -60,7 +60,7 @@ def accelerate(model: Model, example: Any) -> Model:
     unpacked = (entry for entry in report(fast).layers if entry.kernel != "sparse")
     entries = {
         weight: replace(entry, pattern=patterns.get((entry.name, entry.weight)), speedup=None)
-        for weight, entry in zip(weights_in(places_in(fast)), unpacked)
+        for weight, entry in zip(list_weights(list_layers(fast)), unpacked)
     }
     reasons = {weight: _why_hopeless(weight, entry) for weight, entry in entries.items()}
     hopeful = {layer for weight in entries if not reasons[weight] for layer in _layers_of(weight)}
@@ -122,13 +122,13 @@ def _check_outputs(fast: nn.Layer, example: Any, expected: list[Array]) -> None:
 
 
 def _layers_of(weight: Weight) -> list[nn.Layer]:
-    return list(dict.fromkeys(use.place.layer for use in weight.uses))
+    return list(dict.fromkeys(use.owner.layer for use in weight.uses))
 
 
 def _why_hopeless(weight: Weight, entry: LayerReport) -> str | None:
     for use in weight.uses:
-        if reason := layers.why_unconvertible(use.place.layer, use.attribute):
-            return reason if use is weight.main_use else f"shared with {use.place}"
+        if reason := layers.why_unconvertible(use.owner.layer, use.attribute):
+            return reason if use is weight.main_use else f"shared with {use.owner}"
     if entry.sparsity < _LEAST_SPARSITY:
         return f"under {_LEAST_SPARSITY:.0%} zeros"
     return None
@@ -157,5 +157,5 @@ def _choose(weight: Weight, entry: LayerReport, usages: dict[nn.Layer, Usage]) -
             entry, check = replace(entry, kernel="sparse", speedup=ratio), layers.damage
         else:
             entry = replace(entry, speedup=ratio, reason="the sparse kernel is no faster")
-    KernelChoice(entry, check, weight.main_use.layout).leave_on(weight.main_use.place.layer)
+    KernelChoice(entry, check, weight.main_use.layout).leave_on(weight.main_use.owner.layer)
     return entry.kernel
