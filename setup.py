@@ -1,12 +1,17 @@
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+HERE = Path(__file__).parent
+# Read as text, since importing the package needs Paddle.
+INIT = (HERE / "sparse_layers" / "__init__.py").read_text(encoding="utf-8")
+
 setup(
     name="paddle-sparse-layers",
-    version="0.1.0",
+    version=re.search(r'^__version__ = "(.+)"$', INIT, re.MULTILINE)[1],
     description="Weight sparsity for PaddlePaddle, with masks that cannot be lost",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["sparse_layers", "sparse_layers.*"]),
     package_data={"sparse_layers": ["py.typed", "deploy/kernels/csrc/*"]},

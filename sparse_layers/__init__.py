@@ -10,6 +10,7 @@ if _find_spec("paddle") is None:
     )
 
 from . import asp
+from ._utils.warnings import SparsityWarning
 from .deploy import accelerate, export, load, load_kernels, save
 from .layers import SparseConv2D, SparseLinear
 from .model.layer_types import register_layer
@@ -21,6 +22,8 @@ from .pruning import sparsify
 from .reporting import Report, report
 from .schedules import SRSTE, Gradual, RigL
 
+__version__ = "0.1.0"
+
 __all__ = [
     "NM",
     "SRSTE",
@@ -30,6 +33,7 @@ __all__ = [
     "RigL",
     "SparseConv2D",
     "SparseLinear",
+    "SparsityWarning",
     "Unstructured",
     "accelerate",
     "asp",

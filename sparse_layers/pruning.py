@@ -19,7 +19,7 @@ from .model.selectors import Selectors
 from .model.weights import Weight, list_layers
 from .optimizer import check_optimizer, copy_to_master_weights, decorate
 from .patterns import Pattern
-from .schedules import Schedule, ScheduleState, start_schedule
+from .schedules import Schedule, ScheduleRunner, start_schedule
 
 Model = TypeVar("Model", bound=nn.Layer)
 
@@ -80,7 +80,7 @@ def sparsify(
     updates = masks_for_plan(plan, as_method(None if solver else method))
     biases = calibrate(model, updates, solver, data) if solver else []
     adjusted = [weight.tensor for weight, update in updates.items() if update.values is not None]
-    runner = ScheduleState(schedule, method) if schedule else None
+    runner = ScheduleRunner(schedule, method) if schedule else None
     schedule_entries = start_schedule(plan, updates, runner) if runner else {}
     _warn_of_empty(updates)  # after `start_schedule`, since a schedule may start from other masks
     with uninterrupted():

@@ -11,13 +11,13 @@ from .._paddle import programs
 from ..model.layer_types import TIED
 from ..model.selectors import covers
 from ..patterns.layout import Layout
-from ..programs.uses import OperatorUse, UseIndex
+from ..programs.weights import ProgramWeight, weights_of
 from . import registry
 from .registry import is_mask_key, mask_key
 
 
 @dataclass(frozen=True)
-class ProgramWeight:
+class StaticParameter:
     """A parameter that is a matrix, or that `add_supported_layer` covers."""
 
     variable: Any
@@ -28,9 +28,10 @@ class ProgramWeight:
     escapes: bool  # whether the program updates it with no masking afterwards
 
 
-def weights_of(program: Any) -> dict[str, ProgramWeight]:
+def static_parameters(program: Any) -> dict[str, StaticParameter]:
     operators, parameters = programs.operators(program), programs.parameters(program)
-    uses, masters = UseIndex(operators), defaultdict(list)
+    weights = weights_of(operators, {name: variable.shape for name, variable in parameters.items()})
+    masters = defaultdict(list)
     trainable = {name for name, variable in parameters.items() if programs.is_trainable(variable)}
     escaping: set[Hashable] = set()
     for operator in operators:
@@ -44,12 +45,14 @@ def weights_of(program: Any) -> dict[str, ProgramWeight]:
             masters[name].append(str(master))
     found = {}
     for name, variable in parameters.items():
-        shape, added = tuple(variable.shape), registry.added_name(variable)
-        if not is_mask_key(name) and (added or len(shape) > 1):
-            layout, reason = _decide(uses.of(name, shape), shape, bool(added))
+        weight, added = weights[name], registry.added_name(variable)
+        if not is_mask_key(name) and (added or len(weight.shape) > 1):
+            layout, reason = _decide(weight, bool(added))
             function = registry.pruning_function(added)
             escapes = name in escaping
-            found[name] = ProgramWeight(variable, layout, reason, function, masters[name], escapes)
+            found[name] = StaticParameter(
+                variable, layout, reason, function, masters[name], escapes
+            )
     return found
 
 
@@ -81,16 +84,15 @@ def excluded_in(
     }
 
 
-def _decide(
-    uses: list[OperatorUse], shape: Sequence[int], added: bool
-) -> tuple[Layout | None, str | None]:
-    layouts = {use.layout for use in uses if use.layout}
+def _decide(weight: ProgramWeight, added: bool) -> tuple[Layout | None, str | None]:
+    """Return the layout in which ASP prunes a weight, or None and any reason worth a warning."""
+    layouts, is_kernel_2d = weight.layouts, len(weight.shape) == 4
     if len(layouts) > 1:
         return None, "used by operators that reduce over different axes"
     if added:
-        return next(iter(layouts), None) or registry.assumed_layout(shape), None
-    if any(use.layout is None for use in uses):
+        return next(iter(layouts), None) or registry.assumed_layout(weight.shape), None
+    if weight.is_looked_up:
         return None, TIED if layouts else None
-    if any(use.groups is None or (len(shape) == 4 and not use.transposed) for use in uses):
-        return layouts.pop(), None
+    if any(use.groups is None or (is_kernel_2d and not use.transposed) for use in weight.uses):
+        return layouts[0], None
     return None, "not used by a matrix product or conv2d; add_supported_layer adds it"

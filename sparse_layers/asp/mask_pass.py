@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._paddle import programs
-from .graph import excluded_in, has_updates, weights_of
+from .graph import excluded_in, has_updates, static_parameters
 from .registry import excluded_names, mask_key
 
 NAME = "sparse_masks"
@@ -23,7 +23,7 @@ def _add_masks(main: Any, startup: Any) -> None:
             "apply it after optimizer.minimize"
         )
     excluded = set().union(*excluded_in(main, {}, excluded_names(main)).values())
-    for name, weight in weights_of(main).items():
+    for name, weight in static_parameters(main).items():
         if weight.layout and weight.escapes and name not in excluded:
             programs.add_mask(main, startup, weight.variable, mask_key(name), weight.masters)
 

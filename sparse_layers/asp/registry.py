@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Callable
@@ -12,6 +11,7 @@ from paddle import nn, static
 
 from .. import _paddle
 from .._paddle import programs
+from .._utils.warnings import warn
 from ..patterns.layout import Layout
 from .algorithms import MaskAlgo
 
@@ -99,10 +99,9 @@ def names_parameter(name: str, parameter_name: str) -> bool:
 def warn_of_unmatched(names: Iterable[str]) -> None:
     # No error, since one list serves every model in the process.
     if unmatched := sorted(set(names)):
-        warnings.warn(
+        warn(
             f"the excluded names {unmatched} match nothing in this model; "
-            'a name must be whole, such as "linear_0" or "head"',
-            stacklevel=4,
+            'a name must be whole, such as "linear_0" or "head"'
         )
 
 

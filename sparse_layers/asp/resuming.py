@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from paddle import Tensor, nn
 from .. import _paddle
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import exceeds, magnitude, nonzero
+from .._utils.warnings import warn
 from ..masks import binding_of
 from ..masks.update import MaskUpdate
 from ..model.masking import apply_masks
@@ -69,10 +69,9 @@ def _sparing_loaded_weights(updates: dict[Weight, MaskUpdate]) -> dict[Weight, M
         if exceeds(nonzero(weight.tensor), update.mask) and _came_sparse(weight)
     ]
     if spared:
-        warnings.warn(
+        warn(
             f'the saved masks do not fit the sparse weights, such as "{spared[0].tensor.name}"; '
-            "those keep their own zeros. Are the two checkpoints from the same run?",
-            stacklevel=4,
+            "those keep their own zeros. Are the two checkpoints from the same run?"
         )
     return {weight: update for weight, update in updates.items() if weight not in spared}
 
@@ -81,7 +80,7 @@ def _came_sparse(weight: Weight) -> bool:
     if weight.binding is None:
         return _own_pattern(weight) is not None
     # Its mask was loaded, or was made without losing anything.
-    return weight.binding.kept_magnitude in (None, 1.0)
+    return weight.binding.origin.kept_magnitude in (None, 1.0)
 
 
 def install(updates: dict[Weight, MaskUpdate]) -> None:
@@ -101,11 +100,10 @@ def adopt_zeros(parameters: list[Tensor]) -> None:
             )
     if updates:
         example = next(iter(updates)).tensor.name
-        warnings.warn(
+        warn(
             f'found weights that are n:m sparse but have no mask, such as "{example}"; their zeros '
             "will be kept. Call asp.prune_model after loading weights to say so, or "
-            "asp.set_excluded_layers to train them dense",
-            stacklevel=4,
+            "asp.set_excluded_layers to train them dense"
         )
     install(updates)
 
@@ -143,10 +141,9 @@ def _prunable(parameters: list[Tensor]) -> list[Weight]:
         if id(root) not in inner
     }
     if ids != set().union(*held.values()) and gc.get_freeze_count():
-        warnings.warn(
+        warn(
             "gc.freeze() hides the model from its optimizer, so masks cannot be restored; call "
-            "asp.prune_model after loading the weights",
-            stacklevel=5,
+            "asp.prune_model after loading the weights"
         )
     models = [supported_weights(root) for root, own in held.items() if own]
     weights = {

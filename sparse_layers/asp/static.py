@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,10 +12,11 @@ from .. import _paddle
 from .._paddle import programs
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import is_finite, magnitude
+from .._utils.warnings import warn
 from ..masks.update import Candidate, MaskUpdate, compute_masks
 from ..model.plan import nothing_to_prune
 from . import registry
-from .graph import ProgramWeight, has_updates, weights_of
+from .graph import StaticParameter, has_updates, static_parameters
 from .registry import mask_key
 from .request import PruneRequest, returned_mask, write_pruned
 
@@ -24,7 +24,7 @@ from .request import PruneRequest, returned_mask, write_pruned
 def prune_program(
     program: Any, request: PruneRequest, exclusions: Mapping[str, set[str]]
 ) -> dict[str, NDArray[Any]]:
-    pattern, weights = request.pattern, weights_of(program)
+    pattern, weights = request.pattern, static_parameters(program)
     excluded = set().union(*exclusions.values())
     wanted = {name: weight for name, weight in weights.items() if name not in excluded}
     reasons = {name: weight.reason for name, weight in wanted.items() if weight.reason}
@@ -52,7 +52,7 @@ def prune_program(
         registry.warn_of_unmatched(name for name, picked in exclusions.items() if not picked)
         if reasons:
             lines = [f"{name}: {reason}" for name, reason in reasons.items()]
-            warnings.warn("\n  ".join(["these weights stay dense:", *lines]), stacklevel=3)
+            warn("\n  ".join(["these weights stay dense:", *lines]))
         with uninterrupted():
             for name, update in updates.items():
                 for target in (tensors[name], *map(programs.stored, weights[name].masters)):
@@ -75,7 +75,7 @@ def _values_of(name: str) -> Tensor:
     return values
 
 
-def _check_masks(program: Any, weights: Mapping[str, ProgramWeight], held: set[str]) -> None:
+def _check_masks(program: Any, weights: Mapping[str, StaticParameter], held: set[str]) -> None:
     if has_updates(program):
         loose = [name for name, weight in weights.items() if weight.escapes]
     else:
@@ -90,7 +90,9 @@ def _check_masks(program: Any, weights: Mapping[str, ProgramWeight], held: set[s
         )
 
 
-def _choose(name: str, weight: ProgramWeight, values: Tensor, request: PruneRequest) -> MaskUpdate:
+def _choose(
+    name: str, weight: StaticParameter, values: Tensor, request: PruneRequest
+) -> MaskUpdate:
     assert weight.layout is not None
     if weight.function:
         return request.ask(weight.function, name, values, weight.layout)

@@ -15,6 +15,7 @@ from paddle import Tensor, nn
 from .. import _paddle
 from .._paddle import threads
 from ..model.examples import call, tensors_in
+from ..model.interception import intercepting
 from .passes import PausablePass
 
 _BUDGET = "SPARSE_LAYERS_CALIBRATION_GB"
@@ -130,32 +131,23 @@ class SequentialPipeline:
         # Layers of its own over shared tensors, since a forward may keep state in attributes.
         copies: dict[int, Any] = dict(tensors)
         model = copy.deepcopy(self._model, copies)
-        own = {copies[id(layer)]: LayerCall(n, layer, None) for layer, n in self._targets.items()}
+        targets = {copies[id(layer)]: (number, layer) for layer, number in self._targets.items()}
         del copies
-        for layer, blank in own.items():
-            # Not a hook, which `layer.forward(x)` would skip.
-            vars(layer)["forward"] = _announced(layer.forward, blank, see)
+
+        def announce(layer: nn.Layer, args: Any, kwargs: Any, forward: Callable[[], Any]) -> Any:
+            number, original = targets[layer]
+            see(LayerCall(number, original, next(tensors_in([args, kwargs]), None)))
+            return forward()
+
         try:
-            call(model, self._batches[index])
+            with intercepting(targets, announce):
+                call(model, self._batches[index])
         except ValueError as error:
             raise ValueError(f"batch {index} of data: {error}") from error.__cause__
-        finally:
-            for layer in own:
-                del vars(layer)["forward"]
 
 
 def _record_without_input(calls: list[LayerCall], now: LayerCall) -> None:
     calls.append(now._replace(x=None))
-
-
-def _announced(
-    forward: Any, blank: LayerCall, see: Callable[[LayerCall], None]
-) -> Callable[..., Any]:
-    def announced(*args: Any, **kwargs: Any) -> Any:
-        see(blank._replace(x=next(tensors_in([args, kwargs]), None)))
-        return forward(*args, **kwargs)
-
-    return announced
 
 
 def _budget(weight: Tensor) -> float:

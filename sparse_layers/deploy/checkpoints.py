@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -12,11 +11,12 @@ from paddle import Tensor, nn
 
 from .. import _paddle
 from .._utils import bitmaps, files
-from .._utils.bitmaps import Array
+from .._utils.arrays import Array
 from .._utils.extras import require
 from .._utils.interrupts import uninterrupted
 from .._utils.tables import listed
 from .._utils.tensors import dtype_name, nonzero
+from .._utils.warnings import warn
 from ..masks.distributed import refuse_stage_3
 from ..masks.update import MaskUpdate
 from ..model.masking import attach_masks, remove_masks, warn_if_unfinished
@@ -66,7 +66,7 @@ def save(model: nn.Layer, path: files.PathLike) -> None:
         else:
             checkpoint.entries[key] = PackedTensor(tuple(tensor.shape), _paddle.host_array(tensor))
     if not any(entry.pattern for entry in checkpoint.entries.values()):
-        warnings.warn("no weight of this model is sparse; call sparsify first", stacklevel=2)
+        warn("no weight of this model is sparse; call sparsify first")
     packed_format.write(checkpoint, target)
 
 
@@ -87,7 +87,9 @@ def _weight_entry(weight: Weight, finalized: bool) -> PackedTensor:
             mask = _paddle.host_array(nonzero(binding.mask))
         pattern = binding.current_pattern() or binding.pattern
         packed = bitmaps.pack(array, mask)
-        return PackedTensor(array.shape, *packed, binding.layout, pattern, binding.kept_magnitude)
+        return PackedTensor(
+            array.shape, *packed, binding.layout, pattern, binding.origin.kept_magnitude
+        )
     obstacle = weight.obstacle()
     layout = None if obstacle else weight.main_use.layout
     entry = PackedTensor(
@@ -152,17 +154,16 @@ def load(model: Model, path: files.PathLike) -> Model:
     unmasked = [weight for weight in found if weight.binding and weight not in updates]
     if unmasked:
         message = f'"{source}" has these weights dense, so they lose their masks:'
-        warnings.warn(message + listed(map(str, unmasked)), stacklevel=2)
+        warn(message + listed(map(str, unmasked)))
     schedule_entries = {
         w: w.binding.schedule_entry for w in updates if w.binding and w.binding.schedule_entry
     }
     if any(
         schedule_entry.runner.keeps_pruned_values for schedule_entry in schedule_entries.values()
     ):
-        warnings.warn(
+        warn(
             "a packed file lacks the values behind its masks, which SRSTE trains on; to resume "
-            "exactly, use a state dict from paddle.save",
-            stacklevel=2,
+            "exactly, use a state dict from paddle.save"
         )
     plan = _plan(updates)
     with uninterrupted():

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._utils import bitmaps, files
-from .._utils.bitmaps import Array
+from .._utils.arrays import Array
 from .._utils.extras import imported
 from ..patterns import Pattern
 from ..patterns.base import checked_int

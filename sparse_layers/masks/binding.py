@@ -10,14 +10,14 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
-from .._utils.tensors import nonzero, widened
+from .._utils.tensors import nonzero
 from ..patterns import Pattern
 from ..patterns.detection import pattern_of
 from . import straight_through
 from .distributed import refuse_stage_3
 from .global_group import GlobalGroup
-from .loading import SetMask, SetWeight
-from .schedule_entry import ScheduleEntry
+from .pending_load import PendingLoad
+from .schedule_entry import ScheduleEntry, ScheduleHooks
 from .update import MaskUpdate
 from .zeroing import CachedZeroing, zero_pruned
 
@@ -31,26 +31,20 @@ class Binding:
     Attributes:
         mask: The buffer, in the weight's shape. Bool, unless `layer.to(dtype=...)` has cast it.
         pattern: The pattern that the library last applied.
-        kept_magnitude: The share of `sum(abs(weight))` that survived then, if it was measured.
-        is_foreign: Whether the present mask came from elsewhere, and so may have any pattern.
-        fit: How calibration went, if that made the present mask.
+        origin: Where the present mask came from.
         holders: The layers' parameter tables that show this mask, by id; several if it is shared.
-        enrolment: Its place in a schedule, if it has one.
-        pool: The weights that it was ranked against, if any.
-        unpruned: What the last `weight.set_value` wrote, if a mask was then made for it. A
-            checkpoint's own mask comes after its weight, and may need values that this provisional
-            one has zeroed.
-        just_written: Whether `weight.set_value` was the last thing to happen to it.
+        schedule_entry: The weight's entry in a schedule, if it has one.
+        group: The weights that this one was ranked against under global allocation, if any.
+        pending_load: Set by `weight.set_value`, and dropped when the weight is next used.
     """
 
     def __init__(self, weight: Tensor, update: MaskUpdate) -> None:
         self.layout = update.layout
         self.mask = _paddle.as_buffer(update.mask, f"{weight.name}_mask")
-        self._describe(update)
-        self.schedule_entry: ScheduleEntry | None = None
-        self.group: GlobalGroup | None = None
-        self.unpruned: Tensor | None = None
-        self.just_written = False
+        self.pattern, self.origin = update.pattern, update.origin
+        self.schedule_entry: ScheduleEntry[Binding] | None = None
+        self.group: GlobalGroup[Binding] | None = None
+        self.pending_load: PendingLoad | None = None
         self._traced = self._refreshed = False
         self._link(weight)
 
@@ -63,7 +57,7 @@ class Binding:
         """Whether a schedule needs the stored weight dense behind the mask."""
         return self.schedule_entry is not None and self.schedule_entry.runner.keeps_pruned_values
 
-    def join_schedule(self, schedule_entry: ScheduleEntry | None) -> None:
+    def join_schedule(self, schedule_entry: ScheduleEntry[Binding] | None) -> None:
         if self.schedule_entry:
             self.schedule_entry.runner.members.pop(id(self), None)
         self.schedule_entry = schedule_entry
@@ -73,7 +67,7 @@ class Binding:
     def before_forward(self) -> None:
         """Zero the pruned places of the weight."""
         refuse_stage_3(self.weight)
-        self._end_loading()
+        self.pending_load = None
         self._zeroing.refresh()
         # A traced program trains without this call, so it cannot vouch for the next update.
         self._refreshed = not self._traced
@@ -82,7 +76,7 @@ class Binding:
 
     def after_update(self, masters: Iterable[Tensor]) -> None:
         """Zero the pruned places of the weight and of its master copies."""
-        self._end_loading()
+        self.pending_load = None
         if self.keeps_pruned_values:
             return
         self._refresh_once()
@@ -122,27 +116,27 @@ class Binding:
 
     def remask(self, update: MaskUpdate) -> None:
         """Change the mask in the course of training."""
-        self._end_loading()
+        self.pending_load = None
         self.adopt(update)
         self._refreshed = False
 
-    def apply(self, update: MaskUpdate, group: GlobalGroup | None) -> None:
+    def apply(self, update: MaskUpdate, group: GlobalGroup[Binding] | None) -> None:
         """Prune the weight with a newly chosen mask."""
         self.layout = update.layout
         self._join(group)
         if update.values is not None:
-            self._end_loading()
+            self.pending_load = None
             paddle.assign(update.values, _paddle.alias(self.weight))
         self.adopt(update)
-        self._end_loading()
+        self.pending_load = None
 
     def adopt(self, update: MaskUpdate) -> None:
         """Replace the mask, starting from any values that a load has only just zeroed."""
         weight = self.weight
-        self._describe(update)
+        self.pattern, self.origin = update.pattern, update.origin
         with _paddle.computing_on(weight):
-            if self.unpruned is not None:
-                paddle.assign(self.unpruned_values(), _paddle.alias(weight))
+            if (values := self.unpruned_values()) is not weight:
+                paddle.assign(values, _paddle.alias(weight))
             # In place and in the same dtype, since traced programs hold this very tensor.
             if update.mask.data_ptr() != self.mask.data_ptr():
                 paddle.assign(update.mask.astype(self.mask.dtype), self.mask)
@@ -158,7 +152,7 @@ class Binding:
 
     def current_pattern(self) -> Pattern | None:
         """`pattern`, or what a foreign mask turns out to have; None if that is no pattern."""
-        if not self.is_external:
+        if not self.origin.is_external:
             return self.group.share_of(self) if self.group else self.pattern
         with _paddle.computing_on(self.mask):
             return pattern_of(self.layout.to_matrices(nonzero(self.mask)), self.pattern)
@@ -166,11 +160,7 @@ class Binding:
     def unpruned_values(self) -> Tensor:
         """The weight, with any values put back that a load has only just zeroed."""
         weight = self.weight
-        if self.unpruned is None:
-            return weight
-        with _paddle.computing_on(weight):
-            loaded = widened(_paddle.copy_beside(self.unpruned, weight))
-            return paddle.where(nonzero(self.mask), widened(weight), loaded).astype(weight.dtype)
+        return self.pending_load.restored(weight, self.mask) if self.pending_load else weight
 
     def release(self) -> None:
         """Leave the Parameter as an ordinary one that holds zeros."""
@@ -179,7 +169,6 @@ class Binding:
         self._join(None)
         self.join_schedule(None)
         _paddle.remove_gradient_hook(weight, self._gradient_hook)
-        del weight.set_value, self.mask.set_value
 
     def __getstate__(self) -> dict[str, Any]:
         links = ("_weight", "_zeroing", "_gradient_hook", "holders")
@@ -198,11 +187,8 @@ class Binding:
         self.holders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._zeroing = CachedZeroing(self.mask)
         self._gradient_hook = _paddle.add_gradient_hook(weight, self._mask_gradient)
-        # `set_state_dict` runs no hooks and no child's override, but it does call `set_value`.
-        weight.set_value = SetWeight(self)
-        self.mask.set_value = SetMask(self)
 
-    def _join(self, group: GlobalGroup | None) -> None:
+    def _join(self, group: GlobalGroup[Binding] | None) -> None:
         if group is self.group:
             return
         if self.group is not None:
@@ -213,7 +199,7 @@ class Binding:
 
     @_paddle.hidden_from_sot
     def _mask_gradient(self, gradient: Tensor) -> Tensor:
-        self._end_loading()
+        self.pending_load = None
         if _paddle.has_values(gradient):
             gradient = gradient.contiguous()
             if self.schedule_entry:
@@ -228,9 +214,7 @@ class Binding:
         if not self._refreshed:
             self._zeroing.refresh()
 
-    def _end_loading(self) -> None:
-        self.unpruned, self.just_written = None, False
 
-    def _describe(self, update: MaskUpdate) -> None:
-        self.pattern, self.kept_magnitude = update.pattern, update.kept_magnitude
-        self.is_external, self.calibration = update.is_external, update.calibration
+def schedules_of(bindings: Iterable[Binding | None]) -> list[ScheduleHooks[Binding]]:
+    """Return the schedules that these bindings are in, each once."""
+    return list(dict.fromkeys(b.schedule_entry.runner for b in bindings if b and b.schedule_entry))

@@ -1,35 +1,44 @@
-"""Weights that share a global allocation."""
+"""The weights that share one global allocation."""
 
 from __future__ import annotations
 
 import weakref
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, Protocol, TypeVar
+
+from paddle import Tensor
 
 from .. import _paddle
 from .._utils.tensors import count, nonzero
 from ..patterns import Pattern
 from ..patterns.unstructured import TopK
 
-if TYPE_CHECKING:
-    from .binding import Binding
+
+class _Masked(Protocol):
+    mask: Tensor
+    pattern: Pattern
 
 
-class GlobalGroup:
-    """Weights that were ranked against each other, and are again when all get new values."""
+Member = TypeVar("Member", bound=_Masked)
+
+
+class GlobalGroup(Generic[Member]):
+    """Weights that were ranked against each other, and are ranked again when all are reloaded."""
 
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
-        self.members: weakref.WeakValueDictionary[int, Binding] = weakref.WeakValueDictionary()
+        self.members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
 
-    def share_of(self, member: Binding) -> Pattern:
-        """A member's pattern. DataParallel may have broadcast another split of the same total."""
+    def share_of(self, member: Member) -> Pattern:
+        """Return one member's pattern, after bringing every member's count in line with its mask.
+
+        DataParallel may have broadcast masks that split the same total in another way.
+        """
         own = member.pattern
         with _paddle.computing_on(member.mask):
             if isinstance(own, TopK) and own.keep != count(nonzero(member.mask)):
-                shares = {
-                    m: m.pattern for m in self.members.values() if isinstance(m.pattern, TopK)
-                }
+                members = self.members.values()
+                shares = {m: m.pattern for m in members if isinstance(m.pattern, TopK)}
                 kept = {m: count(nonzero(m.mask)) for m in shares}
                 if sum(kept.values()) == sum(share.keep for share in shares.values()):
                     for other, share in shares.items():
@@ -37,5 +46,5 @@ class GlobalGroup:
         return member.pattern
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy starts empty, and the bindings that are copied with it join.
+        # A copy starts empty, and the bindings that are copied with the group join the copy.
         return GlobalGroup, (self.pattern,)

@@ -9,7 +9,8 @@ from paddle import nn
 
 from .. import _paddle
 from .._paddle import parallel
-from . import Binding, straight_through
+from . import loading, straight_through
+from .binding import Binding
 
 
 def mask_name(weight_name: str) -> str:
@@ -55,6 +56,7 @@ class _MaskedParameters(_Guarded):
     def hold(self, name: str, binding: Binding) -> None:
         self.bindings[name] = binding
         binding.holders[id(self)] = self
+        loading.install(binding)  # a copied Parameter has lost its attributes
 
     def __getitem__(self, name: str) -> Any:
         if _paddle.is_tracing() and name in self.bindings:

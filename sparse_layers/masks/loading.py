@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import paddle
@@ -12,11 +12,10 @@ from paddle import Tensor
 
 from .. import _paddle
 from .._utils.tensors import exceeds, magnitude, nonzero
+from .binding import Binding
 from .global_group import GlobalGroup
+from .pending_load import PendingLoad
 from .update import Candidate, MaskUpdate, compute_masks
-
-if TYPE_CHECKING:
-    from .binding import Binding
 
 
 class _Override:
@@ -26,7 +25,7 @@ class _Override:
         return type(None), ()
 
 
-class SetWeight(_Override):
+class _SetWeight(_Override):
     """Keeps the mask if the new value fits it, and otherwise makes one by magnitude."""
 
     def __init__(self, binding: Binding) -> None:
@@ -36,19 +35,19 @@ class SetWeight(_Override):
     def __call__(self, value: Any) -> None:
         binding, weight = self.binding, self.binding.weight
         type(weight).set_value(weight, value)
-        binding.unpruned, binding.just_written = None, True
+        load = binding.pending_load = PendingLoad()
         with _paddle.computing_on(weight):
             if exceeds(nonzero(weight), nonzero(binding.mask)):
                 pattern = binding.current_pattern() or binding.pattern
                 (update,) = compute_masks(pattern, [_by_magnitude(binding)])
                 unpruned = weight.detach().clone().cpu()
                 binding.adopt(update)
-                binding.unpruned = unpruned
+                load.values = unpruned
         if binding.group is not None:
-            _share_anew(binding.group)
+            _rerank_if_all_loaded(binding.group)
 
 
-class SetMask(_Override):
+class _SetMask(_Override):
     """Replaces the mask with a given one, of any dtype and pattern."""
 
     def __init__(self, binding: Binding) -> None:
@@ -66,9 +65,21 @@ class SetMask(_Override):
             binding.apply(update, binding.group)
 
 
+def install(binding: Binding) -> None:
+    """Override `set_value` on the weight and on the mask. The weight then owns the binding."""
+    if binding_of(binding.weight) is not binding:
+        binding.weight.set_value = _SetWeight(binding)
+        binding.mask.set_value = _SetMask(binding)
+
+
+def uninstall(binding: Binding) -> None:
+    """Give the weight and the mask Paddle's own `set_value` again."""
+    del binding.weight.set_value, binding.mask.set_value
+
+
 def binding_of(weight: object) -> Binding | None:
     override = getattr(weight, "set_value", None)
-    return override.binding if isinstance(override, SetWeight) else None
+    return override.binding if isinstance(override, _SetWeight) else None
 
 
 def _checked_mask(values: Any, binding: Binding) -> Tensor:
@@ -83,18 +94,18 @@ def _checked_mask(values: Any, binding: Binding) -> Tensor:
     return _paddle.copy_beside(flags, binding.weight)
 
 
-def _share_anew(group: GlobalGroup) -> None:
-    """Once a checkpoint without masks has filled a whole pool, rank its weights together."""
+def _rerank_if_all_loaded(group: GlobalGroup[Binding]) -> None:
+    """Rank a group's weights together, once a checkpoint without masks has filled all of them."""
     members = list(group.members.values())
-    if not all(member.just_written for member in members):
+    loads = [m.pending_load for m in members if m.pending_load and m.pending_load.awaits_group]
+    if len(loads) < len(members):
         return
-    if any(member.unpruned is not None for member in members):
-        for member, update in zip(
-            members, compute_masks(group.pattern, list(map(_by_magnitude, members)))
-        ):
+    if any(load.values is not None for load in loads):
+        updates = compute_masks(group.pattern, list(map(_by_magnitude, members)))
+        for member, update in zip(members, updates):
             member.adopt(update)
-    for member in members:
-        member.just_written = False
+    for load in loads:
+        load.awaits_group = False
 
 
 def _by_magnitude(binding: Binding) -> Candidate:

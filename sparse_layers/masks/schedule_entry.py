@@ -1,32 +1,32 @@
-"""A weight's place in a schedule, and what the modules below `schedules` know of one."""
+"""The interface through which bindings and optimizers call a running schedule."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, MutableMapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Container, MutableMapping
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
 
 from paddle import Tensor
 
 from ..patterns import Pattern
 
-if TYPE_CHECKING:
-    from .binding import Binding
+Member = TypeVar("Member")  # `Binding`, whose module imports this one
 
 
-class ScheduleHooks(Protocol):
-    """A `schedules.ScheduleState`, as its bindings and their optimizers drive it."""
+class ScheduleHooks(Protocol[Member]):
+    """The methods of `schedules.ScheduleRunner` that bindings and decorated optimizers call."""
 
     is_claimed: bool
 
     @property
-    def members(self) -> MutableMapping[int, Binding]: ...
+    def members(self) -> MutableMapping[int, Member]: ...
     @property
     def is_running(self) -> bool: ...
     @property
     def keeps_pruned_values(self) -> bool: ...
     @property
     def needs_dense_gradient(self) -> bool: ...
-    def on_gradient(self, binding: Binding, gradient: Tensor) -> Tensor: ...
+    def on_gradient(self, binding: Member, gradient: Tensor) -> Tensor: ...
     def warn_if_unfinished(self) -> None: ...
     def before_update(self, optimizer: Any) -> None: ...
     def after_update(self, weights: Container[int], skipped: bool) -> None: ...
@@ -35,13 +35,12 @@ class ScheduleHooks(Protocol):
     def resume(self, saved: dict[str, Any] | None) -> None: ...
 
 
-class ScheduleEntry(NamedTuple):
-    runner: ScheduleHooks
-    number: int
+@dataclass(frozen=True)
+class ScheduleEntry(Generic[Member]):
+    """One weight's membership in a running schedule, with that weight's target."""
+
+    runner: ScheduleHooks[Member]
+    number: int  # the weight's position in the model's order
     target: Pattern  # one object for all the weights that are pruned together
-    sparsity: float  # that the target gives this weight; a forecast, if it ranks jointly
+    sparsity: float  # that the target gives this weight; a forecast under global allocation
     name: str  # of the weight, for messages
-
-
-def schedules_of(bindings: Iterable[Binding | None]) -> list[ScheduleHooks]:
-    return list(dict.fromkeys(b.schedule_entry.runner for b in bindings if b and b.schedule_entry))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Callable
@@ -11,6 +10,7 @@ from paddle import Tensor
 
 from .. import _paddle
 from .._utils.tensors import batches, count, exceeds, magnitude, nonzero
+from .._utils.warnings import warn
 from ..patterns import Pattern, ScoreSource
 from ..patterns.layout import Layout
 
@@ -33,6 +33,15 @@ class CalibrationResult:
 
 
 @dataclass(frozen=True)
+class MaskOrigin:
+    """Where a weight's present mask came from. The fields are those of its `MaskUpdate`."""
+
+    kept_magnitude: float | None
+    is_external: bool
+    calibration: CalibrationResult | None
+
+
+@dataclass(frozen=True)
 class MaskUpdate:
     """A weight's new mask."""
 
@@ -45,6 +54,10 @@ class MaskUpdate:
     fill: Callable[[Tensor], None] | None = None
     calibration: CalibrationResult | None = None
     is_external: bool = False  # from a file or a user, so `pattern` is only what is expected
+
+    @property
+    def origin(self) -> MaskOrigin:
+        return MaskOrigin(self.kept_magnitude, self.is_external, self.calibration)
 
 
 def compute_masks(pattern: Pattern, candidates: Sequence[Candidate]) -> list[MaskUpdate]:
@@ -62,10 +75,9 @@ def compute_masks(pattern: Pattern, candidates: Sequence[Candidate]) -> list[Mas
 
 
 def warn_of_empty_mask(weight: str, pattern: Pattern) -> None:
-    warnings.warn(
+    warn(
         f"{pattern} prunes all of {weight}, so no signal passes through it; "
-        "exclude the layer or lower the sparsity",
-        stacklevel=4,
+        "exclude the layer or lower the sparsity"
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, Callable, Union
 
 import numpy as np
@@ -11,6 +10,7 @@ from paddle import Tensor
 
 from .. import _paddle
 from .._utils.tensors import is_finite, magnitude, widened
+from .._utils.warnings import warn
 from ..masks.distributed import Replicas
 from .admm import admm
 from .problem import Solver
@@ -41,7 +41,7 @@ def solver_for(method: object, has_data: bool) -> Solver | None:
         raise ValueError(f'method="{name}" needs data=, a few batches of the model\'s inputs')
     if has_data and not solver:
         as_method(method)
-        warnings.warn("this method does not use data; leave method out to use it", stacklevel=3)
+        warn("this method does not use data; leave method out to use it")
     return solver
 
 

@@ -9,7 +9,7 @@ from paddle import nn
 
 from .. import _paddle
 from .._utils.interrupts import uninterrupted
-from ..masks import Binding, GlobalGroup, ScheduleEntry, hooks, schedules_of
+from ..masks import Binding, GlobalGroup, ScheduleEntry, hooks, loading, schedules_of
 from ..masks.update import MaskUpdate
 from ..optimizer import mask_master_weights
 from .plan import Plan
@@ -21,7 +21,7 @@ Model = TypeVar("Model", bound=nn.Layer)
 def apply_masks(
     plan: Plan,
     updates: dict[Weight, MaskUpdate],
-    schedule_entries: Mapping[Weight, ScheduleEntry] | None = None,
+    schedule_entries: Mapping[Weight, ScheduleEntry[Binding]] | None = None,
 ) -> None:
     """Carry out a plan. This cannot be undone, so call it `uninterrupted`. It empties `updates`.
 
@@ -34,11 +34,13 @@ def apply_masks(
 
 
 def attach_masks(
-    plan: Plan, updates: dict[Weight, MaskUpdate], schedule_entries: Mapping[Weight, ScheduleEntry]
+    plan: Plan,
+    updates: dict[Weight, MaskUpdate],
+    schedule_entries: Mapping[Weight, ScheduleEntry[Binding]],
 ) -> None:
     """The part of `apply_masks` that looks at neither traced programs nor optimizers."""
     for pattern, weights in plan.groups:
-        group = GlobalGroup(pattern) if pattern.ranks_jointly else None
+        group = GlobalGroup[Binding](pattern) if pattern.ranks_jointly else None
         for weight in weights:
             update = updates.pop(weight)
             binding = weight.binding or Binding(weight.tensor, update)
@@ -96,4 +98,5 @@ def remove_masks(weights: list[Weight]) -> None:
                 hooks.attach(layer, name, other)
         # A layer outside the model may share the weight, and keeps it masked.
         if not binding.holders:
+            loading.uninstall(binding)
             binding.release()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Union
 
 from .._utils.tables import listed
 from .._utils.tensors import is_finite
+from .._utils.warnings import warn
 from ..masks.distributed import refuse_stage_3
 from ..masks.hooks import bindings_of, mask_name
 from ..patterns import Pattern, PatternLike, as_pattern
@@ -106,7 +106,7 @@ def _why_not(weight: Weight, pattern: Pattern, forced: bool) -> str | None:
     if obstacle and always and weight.main_use.layout:
         raise ValueError(f"{weight} cannot take {pattern}: {obstacle}")
     if obstacle and weight.binding:
-        warnings.warn(f"{weight} keeps its present mask: {obstacle}", stacklevel=6)
+        warn(f"{weight} keeps its present mask: {obstacle}")
     if obstacle or forced or always or weight.binding:
         return obstacle
     spared = weight.why_dense_by_default()

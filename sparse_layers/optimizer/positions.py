@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import paddle
 
 from .. import _paddle
-from ..masks import ScheduleHooks, binding_of, schedules_of
+from .._utils.warnings import warn
+from ..masks import Binding, ScheduleHooks, binding_of, schedules_of
 from .updates import DecoratedOptimizer, claiming
 
 _KEY = "sparse_layers_schedules"
@@ -27,10 +27,9 @@ def set_state_dict(
 ) -> Any:
     found = _schedules(decorated)
     if not found and _KEY in state_dict:
-        warnings.warn(
+        warn(
             "this checkpoint holds a schedule's position, but the model has no schedule; to resume "
-            "it, call sparsify with the schedule before you load",
-            stacklevel=2,
+            "it, call sparsify with the schedule before you load"
         )
     with claiming(found) as runners:
         positions = _checked_positions(state_dict, runners)
@@ -43,19 +42,20 @@ def set_state_dict(
 def warn_if_lost(optimizer: Any) -> None:
     """For an optimizer that is about to be decorated."""
     if _KEY in _paddle.pending_state(optimizer):
-        warnings.warn(
+        warn(
             "this optimizer's state was loaded before it was decorated, so the schedule's "
-            "position is lost; load it again after sparsify and decorate",
-            stacklevel=3,
+            "position is lost; load it again after sparsify and decorate"
         )
 
 
-def _schedules(decorated: DecoratedOptimizer) -> list[ScheduleHooks]:
+def _schedules(decorated: DecoratedOptimizer) -> list[ScheduleHooks[Binding]]:
     weights = decorated.weights().values() if paddle.in_dynamic_mode() else ()
     return schedules_of(map(binding_of, weights))
 
 
-def _checked_positions(state_dict: Mapping[str, Any], runners: list[ScheduleHooks]) -> list[Any]:
+def _checked_positions(
+    state_dict: Mapping[str, Any], runners: list[ScheduleHooks[Binding]]
+) -> list[Any]:
     """One for each course; None if the checkpoint has none."""
     if not runners or _KEY not in state_dict:
         return [None] * len(runners)

@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
-from ..masks import ScheduleHooks, binding_of
+from ..masks import Binding, ScheduleHooks, binding_of
 from ..masks.distributed import Sharding
 
 
@@ -44,7 +44,7 @@ class DecoratedOptimizer:
 
 
 @contextmanager
-def claiming(runners: list[ScheduleHooks]) -> Iterator[list[ScheduleHooks]]:
+def claiming(runners: list[ScheduleHooks[Binding]]) -> Iterator[list[ScheduleHooks[Binding]]]:
     """Where two nested optimizers are both decorated, the outer one deals with a schedule."""
     own = [runner for runner in runners if not runner.is_claimed]
     try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,9 +12,10 @@ from paddle import Tensor, nn
 
 from .. import _paddle
 from .._paddle.traces import trace
-from .._utils.bitmaps import Array
+from .._utils.arrays import Array
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import widened
+from .._utils.warnings import warn
 from ..model.copies import forbid_calls, inference_copy
 from ..model.examples import arguments_of, as_tensors, largest, outputs_on
 from ..model.plan import Patterns, make_plan
@@ -120,10 +120,9 @@ def _flow_of(model: nn.Layer, example: Any) -> ChannelGraph:
                 raise ValueError(
                     f"permute_channels needs a model that Paddle can trace.\n{problem}"
                 ) from error
-            warnings.warn(
+            warn(
                 "the model could not be traced in train mode on this example, so the new order is "
-                f"checked for eval mode alone. {problem[-300:]}",
-                stacklevel=3,
+                f"checked for eval mode alone. {problem[-300:]}"
             )
     return ChannelGraph(traces, set(names))
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .._utils.bitmaps import Array
+from .._utils.arrays import Array
 from .._utils.tensors import to_array
 from ..patterns import NM, PatternLike, as_pattern
 from ..patterns.base import checked_int

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from math import prod
 from typing import Any
@@ -11,6 +12,7 @@ from paddle import nn
 
 from .. import _paddle
 from ..model.examples import call
+from ..model.interception import intercepting
 from ..model.layer_types import CONVOLUTIONS, TRANSPOSED
 from ..model.weights import list_layers
 from ..patterns.layout import Layout
@@ -25,12 +27,20 @@ class LayerShapes:
         # A copy, so that no statistic moves, no zero is repaired and nothing hides in a trace.
         copied = _paddle.untraced_copy(model)
         copied.eval()
-        self._shapes: dict[nn.Layer, list[tuple[Shape, Shape]]] = {}
-        for ours, theirs in zip(list_layers(model), list_layers(copied)):
-            if ours.layer not in self._shapes:
-                seen = self._shapes[ours.layer] = []
-                vars(theirs.layer)["forward"] = _recording(theirs.layer.forward, seen)
-        call(copied, example)
+        originals = {
+            theirs.layer: ours.layer
+            for ours, theirs in zip(list_layers(model), list_layers(copied))
+        }
+        self._shapes: dict[nn.Layer, list[tuple[Shape, Shape]]] = defaultdict(list)
+
+        def record(layer: nn.Layer, args: Any, kwargs: Any, forward: Callable[[], Any]) -> Any:
+            result = forward()
+            shapes = _first_shape([*args, *kwargs.values()]), _first_shape([result])
+            self._shapes[originals[layer]].append(shapes)
+            return result
+
+        with intercepting(originals, record):
+            call(copied, example)
 
     def tokens(self, layer: nn.Layer, layout: Layout) -> int | None:
         """The vectors that met a weight of this layer; None if its inputs do not show that."""
@@ -46,16 +56,6 @@ class LayerShapes:
             else:
                 return None
         return total if self._shapes[layer] else None
-
-
-def _recording(forward: Callable[..., Any], seen: list[tuple[Shape, Shape]]) -> Callable[..., Any]:
-    # Not a hook, which `layer.forward(x)` would skip.
-    def recorded(*args: Any, **kwargs: Any) -> Any:
-        result = forward(*args, **kwargs)
-        seen.append((_first_shape([*args, *kwargs.values()]), _first_shape([result])))
-        return result
-
-    return recorded
 
 
 def _first_shape(values: list[Any]) -> Shape:

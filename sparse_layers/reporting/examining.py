@@ -128,10 +128,10 @@ def _examine(weight: Weight) -> LayerReport:
                 fault = _fault(binding, pattern) or _unhooked(weight)
                 valid, pattern = fault is None, pattern or binding.pattern
                 reason = fault or (_KEPT_WHOLE if bool(nonzero(binding.mask).all()) else None)
-    if binding and binding.calibration:
+    if binding and binding.origin.calibration:
         figures.update(
-            reconstruction_error=binding.calibration.error,
-            calibration_note=binding.calibration.note,
+            reconstruction_error=binding.origin.calibration.error,
+            calibration_note=binding.origin.calibration.note,
         )
     if binding and binding.schedule_entry:
         runner, target = binding.schedule_entry.runner, binding.schedule_entry.sparsity
@@ -146,7 +146,7 @@ def _examine(weight: Weight) -> LayerReport:
         shape=tuple(tensor.shape),
         pattern=str(pattern) if pattern else None,
         sparsity=sparsity,
-        kept_magnitude=binding.kept_magnitude if binding else None,
+        kept_magnitude=binding.origin.kept_magnitude if binding else None,
         valid=valid,
         reason=reason,
         shared_with=tuple(others),

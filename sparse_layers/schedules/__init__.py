@@ -3,8 +3,8 @@
 from .base import Schedule
 from .gradual import Gradual
 from .rigl import RigL
+from .runner import ScheduleRunner
 from .srste import SRSTE
 from .start import start_schedule
-from .state import ScheduleState
 
-__all__ = ["SRSTE", "Gradual", "RigL", "Schedule", "ScheduleState", "start_schedule"]
+__all__ = ["SRSTE", "Gradual", "RigL", "Schedule", "ScheduleRunner", "start_schedule"]

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paddle import Tensor
 
 from ..masks import Binding
 from ..patterns import Pattern
 from ..patterns.base import checked_int
-
-if TYPE_CHECKING:
-    from .state import ScheduleState
+from .state import ScheduleState
 
 
 class Schedule(ABC):

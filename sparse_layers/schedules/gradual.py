@@ -9,7 +9,7 @@ from ..masks import Binding
 from ..masks.update import compute_masks
 from ..patterns import Pattern
 from .base import Schedule, checked_steps
-from .state import ScheduleState
+from .state import ScheduleState, warn_of_emptied_weight
 
 
 @dataclass(frozen=True, init=False)
@@ -68,4 +68,4 @@ def _prune(state: ScheduleState, bindings: list[Binding], pattern: Pattern) -> N
         if kept_before and not kept:
             emptied.append(binding)
     for binding in emptied:
-        state.warn_of_empty_mask(binding)
+        warn_of_emptied_weight(binding)

@@ -16,7 +16,7 @@ from ..masks import Binding
 from ..masks.update import MaskUpdate
 from ..patterns import Pattern
 from .base import Schedule, checked_steps
-from .state import ScheduleState
+from .state import ScheduleState, warn_of_emptied_weight
 
 
 @dataclass(frozen=True, init=False)
@@ -76,10 +76,10 @@ class SRSTE(Schedule):
     def after_update(self, state: ScheduleState) -> None:
         for target in state.targets():
             _follow_weights(state, target)
-        if not state.is_running:  # until now, a layer could come back
+        if state.step >= self.until:  # until now, a layer could come back
             for binding in state.bindings():
                 if not count(nonzero(binding.mask)):
-                    state.warn_of_empty_mask(binding)
+                    warn_of_emptied_weight(binding)
 
     @staticmethod
     def _decayed(gradient: Tensor, binding: Binding, decay: Tensor | float) -> Tensor:

@@ -7,19 +7,19 @@ from math import prod
 
 from .. import _paddle
 from .._utils.tensors import count, nonzero
-from ..masks import ScheduleEntry
+from ..masks import Binding, ScheduleEntry
 from ..masks.update import MaskUpdate
 from ..model.plan import Plan
 from ..model.weights import Weight
 from ..patterns.dense import Dense
-from .state import ScheduleState
+from .runner import ScheduleRunner
 
 
 def start_schedule(
-    plan: Plan, updates: dict[Weight, MaskUpdate], runner: ScheduleState
-) -> dict[Weight, ScheduleEntry]:
+    plan: Plan, updates: dict[Weight, MaskUpdate], runner: ScheduleRunner
+) -> dict[Weight, ScheduleEntry[Binding]]:
     """Each weight's place in a course. `updates` become the masks that the course starts from."""
-    found: dict[Weight, ScheduleEntry] = {}
+    found: dict[Weight, ScheduleEntry[Binding]] = {}
     for pattern, weights in plan.groups:
         target = copy.copy(pattern)  # two keys of a mapping may name one object
         for weight in weights:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._utils.bitmaps import Array
+from ..._utils.arrays import Array, is_weight, support_of
 from ..._utils.extras import imported
 from ...masks.hooks import mask_name
 from ...model.layer_types import why_convolution_dense
@@ -18,7 +18,7 @@ from ...patterns.layout import Layout
 from .. import packed_format
 from . import pickles
 from .programs import kernel_weight
-from .stored import StoredWeight, is_weight, support_of
+from .stored import StoredWeight
 
 _GENERATED_NAMES = "StructuredToParameterName@@"
 _PIECES = "UnpackBigParamInfor@@"

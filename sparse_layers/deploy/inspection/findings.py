@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 
-from ..._utils.bitmaps import Array
+from ..._utils.arrays import Array
 from ...model.selectors import covers, suggestion
 from ...patterns import Pattern
 from ...patterns.detection import pattern_satisfied

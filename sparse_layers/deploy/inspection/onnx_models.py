@@ -10,10 +10,10 @@ import numpy as np
 
 from ..._paddle.operators import Operator, Value
 from ..._paddle.saved import Program
-from ..._utils.bitmaps import Array
+from ..._utils.arrays import Array
 from ..._utils.extras import imported
 from ..onnx_models import attributes_of, fold_constants, graphs_in
-from .programs import weights_of
+from .programs import stored_weights
 from .stored import StoredWeight
 
 _PRODUCT, _CONVOLUTION = ("matmul", "x", "y"), ("conv2d", "input", "filter")
@@ -44,7 +44,7 @@ def read_onnx(path: Path) -> list[StoredWeight]:
     graphs = list(graphs_in(model.graph))
     tensors = {t.name: _array(t) for graph in graphs for t in graph.initializer if len(t.dims) > 1}
     operators = [_operator(node) for graph in graphs for node in graph.node]
-    return weights_of(Program(operators, tensors), {})
+    return stored_weights(Program(operators, tensors), {})
 
 
 def _array(tensor: Any) -> Array:

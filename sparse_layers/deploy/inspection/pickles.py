@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._utils.bitmaps import Array
+from ..._utils.arrays import Array
 
 
 class _Refused(ValueError):

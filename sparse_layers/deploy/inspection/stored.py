@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
-from ..._utils.bitmaps import Array
+from ..._utils.arrays import Array, support_of
 from ...patterns.layout import Layout
 from ..packed_format import dtype_of
 
@@ -31,14 +29,3 @@ class StoredWeight:
     ) -> StoredWeight:
         support = lambda: support_of(array)  # noqa: E731
         return cls(names, array.shape, dtype_of(array), array.nbytes, support, layouts, spared)
-
-
-def support_of(array: Array) -> Array:
-    # `uint16` holds bfloat16, whose top bit is a sign that a zero may have too.
-    return np.asarray((array << 1 if array.dtype == np.uint16 else array) != 0)
-
-
-def is_weight(array: Array) -> bool:
-    """Whether this is a matrix or a kernel of floats, or of quantised integers."""
-    numeric = array.dtype.kind == "f" or array.dtype in (np.uint16, np.int8)
-    return numeric and array.ndim > 1 and array.size > 0

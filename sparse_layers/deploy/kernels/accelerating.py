@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -11,7 +10,8 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from ..._utils.bitmaps import Array
+from ..._utils.arrays import Array
+from ..._utils.warnings import warn
 from ...model.copies import inference_copy
 from ...model.examples import largest, outputs_on
 from ...model.weights import Weight, list_layers, list_weights
@@ -85,10 +85,9 @@ def accelerate(model: Model, example: Any) -> Model:
         _check_outputs(fast, example, expected)
         fast.register_forward_post_hook(fuse_traced)
     else:
-        warnings.warn(
+        warn(
             "no sparse kernel was faster than Paddle's on this example, so the copy is dense; "
-            "see report(copy), and try larger layers or more zeros",
-            stacklevel=2,
+            "see report(copy), and try larger layers or more zeros"
         )
     return fast
 

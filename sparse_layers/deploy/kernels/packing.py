@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._utils.bitmaps import Array
+from ..._utils.arrays import Array
 
 VERSION = 1
 _MAGIC = b"SLKERNEL"
