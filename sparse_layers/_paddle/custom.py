@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import paddle
-from paddle import _C_ops
-from paddle.base import core, framework
-from paddle.base.layer_helper import LayerHelper
+
+from .private import PrivateModule
+
+_C_ops = PrivateModule("paddle._C_ops", "the sparse CPU kernels")
+core = PrivateModule("paddle.base.core", "the sparse CPU kernels")
+framework = PrivateModule("paddle.base.framework", "the sparse CPU kernels")
+layer_helper = PrivateModule("paddle.base.layer_helper", "the sparse CPU kernels")
 
 OPTIONAL = "@OPTIONAL"  # ends the name of an input that may be None
 
@@ -38,12 +43,20 @@ def load_operators(library: Path) -> None:
     framework.OpProtoHolder.instance().update_op_proto(*([] if names is None else [names]))
 
 
+@functools.cache
+def _eager_runner() -> Any:
+    """Return Paddle's function that runs a custom operator, which 2.6 keeps in another module."""
+    try:
+        return _C_ops._run_custom_op
+    except ImportError:
+        return core.eager._run_custom_op
+
+
 def run(kind: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any]) -> Any:
     """Run or record an operator with one output, `Out`. Both mappings are in its declared order."""
     if paddle.in_dynamic_mode() or framework.in_pir_mode():
-        runner = _C_ops if hasattr(_C_ops, "_run_custom_op") else core.eager
-        return runner._run_custom_op(kind, *inputs.values(), *attributes.values())[0]
-    helper = LayerHelper(kind)
+        return _eager_runner()(kind, *inputs.values(), *attributes.values())[0]
+    helper = layer_helper.LayerHelper(kind)
     output = helper.create_variable_for_type_inference("float32")
     given = {slot: value for slot, value in inputs.items() if value is not None}
     helper.append_op(type=kind, inputs=given, outputs={"Out": output}, attrs=dict(attributes))

@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor, nn
-from paddle.nn.layer.layers import _convert_camel_to_snake
+
+from .private import PrivateModule
+
+_layers_module = PrivateModule(
+    "paddle.nn.layer.layers", "asp.add_supported_layer and asp.prune_model"
+)
 
 # Paddle numbers hooks from 0 in each process, so a negative key meets none, even after unpickling.
 _HOOK_KEY = -1
@@ -33,7 +38,7 @@ def is_built(layer: nn.Layer) -> bool:
 
 def generated_type_name(cls: type) -> str:
     """The stem of the names that Paddle generates for a class: `conv2d_transpose`."""
-    return _convert_camel_to_snake(cls.__name__)
+    return _layers_module._convert_camel_to_snake(cls.__name__)
 
 
 def children(layer: nn.Layer) -> list[tuple[str, nn.Layer]]:

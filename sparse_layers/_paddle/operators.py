@@ -6,8 +6,10 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import paddle
-from paddle.base import framework
+from .private import PrivateModule
+
+framework = PrivateModule("paddle.base.framework", "working on static programs")
+pir = PrivateModule("paddle.pir", "working on static programs")
 
 PIR_SOURCES = ("builtin.parameter", "pd_op.data")
 
@@ -66,7 +68,7 @@ class Operator:
 
 
 def is_value(candidate: object) -> bool:
-    return _is_of_old_ir(candidate) or isinstance(candidate, paddle.pir.Value)
+    return _is_of_old_ir(candidate) or isinstance(candidate, pir.Value)
 
 
 def _is_of_old_ir(value: object) -> bool:

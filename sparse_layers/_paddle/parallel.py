@@ -6,41 +6,47 @@ from typing import Any
 
 import paddle
 from paddle import Tensor, distributed, nn
-from paddle.distributed.fleet import meta_parallel
-from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import (
-    dygraph_sharding_optimizer as sharding,
-)
-from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
-    GroupShardedOptimizerStage2,
-)
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
-from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 
-from . import live_instances, nested_optimizers
+from .instances import live_instances
+from .optimizers import nested_optimizers
+from .private import PrivateModule, is_instance_of
 
+_FLEET, _FEATURE = "paddle.distributed.fleet", "distributed training"
+_fleet_base = PrivateModule(f"{_FLEET}.meta_parallel.meta_parallel_base", _FEATURE)
+_stage_1 = PrivateModule(
+    f"{_FLEET}.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer", _FEATURE
+)
+_stage_2 = PrivateModule(f"{_FLEET}.meta_parallel.sharding.group_sharded_stage2", _FEATURE)
+_stage_2_optimizer = PrivateModule(
+    f"{_FLEET}.meta_parallel.sharding.group_sharded_optimizer_stage2", _FEATURE
+)
+
+# Fleet's layer classes, by name, so that pruning other layers does not depend on where they are.
 LINEARS = (
-    meta_parallel.ColumnParallelLinear,
-    meta_parallel.RowParallelLinear,
-    sequence.ColumnSequenceParallelLinear,
-    sequence.RowSequenceParallelLinear,
+    "ColumnParallelLinear",
+    "RowParallelLinear",
+    "ColumnSequenceParallelLinear",
+    "RowSequenceParallelLinear",
 )
-EMBEDDING = meta_parallel.VocabParallelEmbedding
-# These keep the model in `_layers`, beside process groups that cannot be copied.
-WRAPPERS = (paddle.DataParallel, MetaParallelBase)
+EMBEDDING = "VocabParallelEmbedding"
 
 # Each sharded optimizer, and the attribute that lists the model's own Parameters. The optimizer
 # inside it gets this rank's share, as slices or fused buffers in some modes.
 _SHARDED = {
-    sharding.DygraphShardingOptimizer: "_origin_parameter_list",
-    sharding.DygraphShardingOptimizerV2: "_parameter_list",
-    GroupShardedOptimizerStage2: "_local_params",
+    "DygraphShardingOptimizer": "_origin_parameter_list",
+    "DygraphShardingOptimizerV2": "_parameter_list",
+    "GroupShardedOptimizerStage2": "_local_params",
 }
 _PLACEMENT = ("is_distributed", "split_axis", "no_sync", "expert")
 
 
 def has_peers() -> bool:
     return distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+def is_wrapper(layer: nn.Layer) -> bool:
+    """Whether `layer` keeps a model in `_layers`, beside process groups that cannot be copied."""
+    return isinstance(layer, paddle.DataParallel) or is_instance_of(layer, "MetaParallelBase")
 
 
 # Weights
@@ -59,13 +65,14 @@ def is_released_between_uses(weight: Tensor) -> bool:
 
 def is_copied_across_stages(layer: nn.Layer, parent: nn.Layer) -> bool:
     """Whether `layer` holds the layers that a pipeline has built from `SharedLayerDesc`s."""
-    return isinstance(parent, meta_parallel.PipelineLayer) and layer is parent.shared_layers
+    return is_instance_of(parent, "PipelineLayer") and layer is parent.shared_layers
 
 
 def replica_groups() -> dict[int, list[Any]]:
     """For the id of each wrapped Parameter, the groups of ranks that hold equal copies of it."""
     found: dict[int, list[Any]] = {}
-    for wrapper in live_instances(paddle.DataParallel, MetaParallelBase, GroupShardedStage2):
+    classes = paddle.DataParallel, _fleet_base.MetaParallelBase, _stage_2.GroupShardedStage2
+    for wrapper in live_instances(*classes):
         for weight in wrapper.parameters():
             if not getattr(weight, "no_sync", False):
                 groups = _groups_of(wrapper, weight)
@@ -76,7 +83,7 @@ def replica_groups() -> dict[int, list[Any]]:
 def _groups_of(wrapper: Any, weight: Tensor) -> list[Any]:
     if isinstance(wrapper, paddle.DataParallel):
         return [wrapper.group]
-    if isinstance(wrapper, GroupShardedStage2):
+    if is_instance_of(wrapper, "GroupShardedStage2"):
         return [wrapper._group, wrapper._dp_group]
     topology = getattr(wrapper, "_hcg", None)
     if topology is None:
@@ -95,11 +102,18 @@ def _groups_of(wrapper: Any, weight: Tensor) -> list[Any]:
 def sharded_around(optimizer: Any) -> list[Any]:
     """The sharded optimizers that wrap `optimizer` or lie inside it; it has no link outwards."""
     core = nested_optimizers(optimizer)[-1]
-    return [s for s in live_instances(*_SHARDED) if nested_optimizers(s)[-1] is core]
+    found = live_instances(
+        _stage_1.DygraphShardingOptimizer,
+        _stage_1.DygraphShardingOptimizerV2,
+        _stage_2_optimizer.GroupShardedOptimizerStage2,
+    )
+    return [s for s in found if nested_optimizers(s)[-1] is core]
 
 
 def unsharded_parameters(sharded: Any) -> list[Tensor]:
-    return next(vars(sharded)[name] for cls, name in _SHARDED.items() if isinstance(sharded, cls))
+    return next(
+        vars(sharded)[name] for cls, name in _SHARDED.items() if is_instance_of(sharded, cls)
+    )
 
 
 def overlaps_forward(sharded: Any) -> bool:

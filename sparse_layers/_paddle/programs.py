@@ -6,18 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
-from paddle import Tensor, _C_ops, static
-from paddle.base import core, framework
-from paddle.distributed.passes import pass_base
+from paddle import Tensor, static
 
-from . import alias, live_instances
-from .operators import PIR_SOURCES, Operator, within
+from .instances import live_instances
+from .operators import PIR_SOURCES, Operator, framework, pir, within
+from .private import PrivateModule
+from .tensors import alias
 
-_OPTIMIZE = core.op_proto_and_checker_maker.OpRole.Optimize
+_C_ops = PrivateModule("paddle._C_ops", "masking static programs")
+core = PrivateModule("paddle.base.core", "masking static programs")
+pass_base = PrivateModule("paddle.distributed.passes.pass_base", "masking static programs")
 
 
 def is_program(candidate: object) -> bool:
-    return isinstance(candidate, (framework.Program, paddle.pir.Program))
+    return isinstance(candidate, (framework.Program, pir.Program))
 
 
 def program_of(variable: Any) -> Any:
@@ -78,7 +80,7 @@ def open_block(program: Any) -> Any:
         block = program.current_block()
         return program.block(block.backward_block_idx) if block.backward_block_idx > 0 else block
     building = static.default_main_program() is program
-    return paddle.pir.get_current_insertion_point().block() if building else program.global_block()
+    return pir.get_current_insertion_point().block() if building else program.global_block()
 
 
 def _persistent(program: Any, name: str) -> Any:
@@ -90,10 +92,10 @@ def _persistent(program: Any, name: str) -> Any:
 
 def _multiply_in_pir(block: Any, target: Any, mask: Any) -> None:
     before = len(block.ops)
-    paddle.pir.set_insertion_point_to_block_end(block)
+    pir.set_insertion_point_to_block_end(block)
     _C_ops.multiply_(target, mask if mask.dtype == target.dtype else mask.astype(target.dtype))
     for op in block.ops[before:]:
-        op.op_role = int(_OPTIMIZE)
+        op.op_role = int(core.op_proto_and_checker_maker.OpRole.Optimize)
 
 
 def _multiply_in_old_ir(block: Any, target: Any, mask: Any) -> None:
@@ -112,7 +114,9 @@ def _multiply_in_old_ir(block: Any, target: Any, mask: Any) -> None:
 def register_pass(name: str, transform: Callable[[Any, Any], None]) -> None:
     """Make `new_pass(name)` call `transform(main, startup)`, whatever passes came before it."""
 
-    class Pass(pass_base.PassBase):
+    base: Any = pass_base.PassBase
+
+    class Pass(base):
         def apply(self, main_programs: Any, startup_programs: Any, context: Any = None) -> Any:
             # In a context of its own, since Paddle skips any pass that follows a fusion pass.
             own = super().apply(main_programs, startup_programs)
@@ -130,6 +134,11 @@ def register_pass(name: str, transform: Callable[[Any, Any], None]) -> None:
             transform(main_program, startup_program)
 
     pass_base.register_pass(name)(Pass)
+
+
+def apply_pass(name: str, main: Any, startup: Any) -> None:
+    """Apply a registered pass to a main program and its startup program."""
+    pass_base.new_pass(name).apply([main], [startup])
 
 
 def stored(name: str) -> Tensor | None:

@@ -6,12 +6,10 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import paddle
 from paddle import static
-from paddle.base import framework
 
 from . import custom, programs
-from .operators import Operator, in_block, key_of
+from .operators import Operator, framework, in_block, key_of, pir
 
 
 def open_operators() -> list[Operator]:
@@ -44,11 +42,11 @@ def replace(
         outputs = {"Out": result}
         block._insert_op(index, type=kind, inputs=given, outputs=outputs, attrs=dict(attributes))
         return result
-    paddle.pir.set_insertion_point(old.live)
+    pir.set_insertion_point(old.live)
     try:
         output = custom.run(kind, inputs, attributes)
     finally:
-        paddle.pir.set_insertion_point_to_block_end(block)
+        pir.set_insertion_point_to_block_end(block)
     result.replace_all_uses_with(output)
     return output
 

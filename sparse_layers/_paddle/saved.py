@@ -16,9 +16,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from paddle import get_flags
-from paddle.base.proto import framework_pb2 as proto
 
 from .operators import Operator, Value, from_old_ir, from_pir
+from .private import PrivateModule
+
+proto = PrivateModule("paddle.base.proto.framework_pb2", "reading saved programs")
 
 PIR, OLD_IR, PARAMS, INFO = ".json", ".pdmodel", ".pdiparams", ".pdiparams.info"
 # By Paddle's numbers for them. bfloat16 and the two float8 types are read as their bits.
@@ -78,6 +80,8 @@ def drop_origins(prefix: Path) -> None:
     if path.exists():
         try:
             program = proto.ProgramDesc.FromString(path.read_bytes())
+        except ImportError:
+            raise
         except Exception as error:
             raise ValueError(f'"{path}" is truncated') from error
         for attribute in (a for block in program.blocks for op in block.ops for a in op.attrs):
@@ -95,6 +99,8 @@ def read(path: Path) -> Program:
     data = path.read_bytes()
     try:
         operators, shapes = _read_pir(data) if path.suffix == PIR else _read_old_ir(data)
+    except ImportError:
+        raise
     except Exception as error:
         raise ValueError(f'"{path}" is truncated, or is not a Paddle program: {error!r}') from None
     if not shapes:
@@ -103,6 +109,8 @@ def read(path: Path) -> Program:
     data = params.read_bytes()
     try:
         arrays = list(_read_tensors(data))
+    except ImportError:
+        raise
     except Exception as error:
         raise ValueError(f'"{params}" is truncated or damaged: {error}') from None
     # The file has no names, and goes by their order.

@@ -11,11 +11,15 @@ from typing import Any
 import numpy as np
 import paddle
 from numpy.typing import NDArray
-from paddle import Tensor, _C_ops
-from paddle.base import core, framework
-from paddle.base.dygraph import base as dygraph
+from paddle import Tensor
 
-_FLAGS = core.globals()
+from .private import PrivateModule
+
+_C_ops = PrivateModule("paddle._C_ops", "masking weights")
+core = PrivateModule("paddle.base.core", "masking weights")
+framework = PrivateModule("paddle.base.framework", "masking weights")
+dygraph = PrivateModule("paddle.base.dygraph.base", "pruning static programs")
+
 _NUMPY_DTYPES = {
     paddle.bool: "bool",
     paddle.bfloat16: "uint16",
@@ -92,7 +96,7 @@ def has_values(tensor: Tensor) -> bool:
 
 def has_views() -> bool:
     """Whether `Tensor.view` works; a flag can turn it off."""
-    return _FLAGS["FLAGS_use_stride_kernel"]
+    return core.globals()["FLAGS_use_stride_kernel"]
 
 
 def as_buffer(values: Tensor, name: str) -> Tensor:

@@ -8,10 +8,9 @@ from typing import Any
 
 import paddle
 from paddle import nn
-from paddle.base import framework
 
-from . import cleaning_up_failed_trace
-from .operators import Operator, Value, is_value, key_of, value_of, within
+from .operators import Operator, Value, framework, is_value, key_of, value_of, within
+from .tracing import cleaning_up_failed_trace
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,17 @@ from typing import Any, TypeVar, cast
 
 import paddle
 from paddle import Tensor, nn
-from paddle.base import core
-from paddle.base.dygraph import base as dygraph
-from paddle.jit.dy2static.program_translator import ProgramCache, StaticFunction
-from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
-from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache
 
 from .instances import live_instances
 from .layers import tensors_of
+from .private import PrivateModule, is_instance_of
+
+core = PrivateModule("paddle.base.core", "masking weights")
+dygraph = PrivateModule("paddle.base.dygraph.base", "masking weights")
+_CACHES = "dropping the programs that to_static has cached"
+translator = PrivateModule("paddle.jit.dy2static.program_translator", _CACHES)
+sot_executor = PrivateModule("paddle.jit.sot.opcode_translator.executor.executor_cache", _CACHES)
+sot_compiler = PrivateModule("paddle.jit.sot.symbolic.compile_cache", _CACHES)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -71,11 +74,11 @@ def hidden_from_sot(function: F) -> F:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        translator = core.set_eval_frame(None)
+        callback = core.set_eval_frame(None)
         try:
             return function(*args, **kwargs)
         finally:
-            core.set_eval_frame(translator)
+            core.set_eval_frame(callback)
 
     return cast(F, wrapper)
 
@@ -86,7 +89,7 @@ def untraced_copy(model: nn.Layer) -> nn.Layer:
     A plain one shares the original's cached programs on Paddle 3, and undoes its tracing on 2.6.
     """
     attributes = (v for layer in model.sublayers(include_self=True) for v in vars(layer).values())
-    left_out = {id(value): None for value in attributes if isinstance(value, StaticFunction)}
+    left_out = {id(value): None for value in attributes if is_instance_of(value, "StaticFunction")}
     copied = copy.deepcopy(model, left_out)
     # Paddle gives copies longer names, which would make a saved program larger.
     for tensor, source in zip(tensors_of(copied), tensors_of(model)):
@@ -106,7 +109,7 @@ def forget_traces(weights: Iterable[Tensor]) -> None:
     """Drop cached `to_static` programs that use `weights`, so that the next call traces again."""
     ids = {id(weight) for weight in weights}
     # A model has no link to a traced parent or function that calls it.
-    for cache in live_instances(ProgramCache):
+    for cache in live_instances(translator.ProgramCache):
         if any(
             id(tensor) in ids
             for program in cache.concrete_programs()
@@ -114,8 +117,8 @@ def forget_traces(weights: Iterable[Tensor]) -> None:
         ):
             cache.clear()
     # SOT keeps one cache for the process, and its guards look at neither hooks nor buffers.
-    OpcodeExecutorCache().clear()
-    CompileSIRCache().clear()
+    sot_executor.OpcodeExecutorCache().clear()
+    sot_compiler.CompileSIRCache().clear()
 
 
 def _program_tensors(program: Any) -> list[Tensor]:

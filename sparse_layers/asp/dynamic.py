@@ -15,7 +15,7 @@ from .._utils.tensors import widened
 from ..masks.distributed import Replicas
 from ..masks.update import MaskUpdate
 from ..methods import as_method
-from ..model.layer_types import LINEARS, registered_names
+from ..model.layer_types import is_linear, registered_names
 from ..model.masking import apply_masks
 from ..model.plan import Plan, plan_for
 from ..model.selectors import picked_by
@@ -73,7 +73,8 @@ def _was_made_supported(parameter: Tensor) -> bool:
 
 def _is_supported(weight: Weight) -> bool:
     return _was_made_supported(weight.tensor) or any(
-        isinstance(use.owner.layer, (*LINEARS, nn.Conv2D))
+        is_linear(use.owner.layer)
+        or isinstance(use.owner.layer, nn.Conv2D)
         or use.attribute in registered_names(use.owner.layer)
         for use in weight.uses
     )

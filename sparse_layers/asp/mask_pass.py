@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from typing import Any
 
 from .._paddle import programs
@@ -28,4 +30,18 @@ def _add_masks(main: Any, startup: Any) -> None:
             programs.add_mask(main, startup, weight.variable, mask_key(name), weight.masters)
 
 
-programs.register_pass(NAME, _add_masks)
+@functools.cache
+def _register() -> None:
+    """Make the pass known to Paddle's `new_pass`, once."""
+    programs.register_pass(NAME, _add_masks)
+
+
+def apply(main: Any, startup: Any) -> None:
+    """Apply the pass to a training program and its startup program."""
+    _register()
+    programs.apply_pass(NAME, main, startup)
+
+
+# Users may call `new_pass` themselves. If Paddle has moved its passes, `apply` raises the error.
+with contextlib.suppress(ImportError):
+    _register()

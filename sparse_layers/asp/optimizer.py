@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import paddle
 from paddle import static
-from paddle.distributed.passes import new_pass
 
 from .. import _paddle
 from .. import optimizer as core
@@ -84,7 +83,7 @@ def _minimize(
     result = method(loss, startup_program, chosen, no_grad_set)
     if not paddle.in_dynamic_mode():
         startup = static.default_startup_program() if startup_program is None else startup_program
-        new_pass(mask_pass.NAME).apply([programs.program_of(loss)], [startup])
+        mask_pass.apply(programs.program_of(loss), startup)
     return result
 
 

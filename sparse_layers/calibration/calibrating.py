@@ -17,7 +17,7 @@ from ..masks.distributed import Replicas
 from ..masks.update import CalibrationResult, MaskUpdate, kept_magnitude
 from ..methods.problem import Problem, Solver, masked, to_columns, to_stack
 from ..model.copies import forbid_calls, inference_copy
-from ..model.layer_types import EMBEDDINGS, layouts_of
+from ..model.layer_types import is_embedding, layouts_of
 from ..model.weights import Weight, list_layers, list_weights
 from .batches import read_batches
 from .moments import Moments
@@ -189,7 +189,7 @@ def _write(tensor: Tensor, values: Tensor) -> None:
 
 def _why_unobservable(weight: Weight) -> str | None:
     uses = [use for use in weight.uses if use.layout]
-    if not uses or any(isinstance(use.owner.layer, EMBEDDINGS) for use in uses):
+    if not uses or any(is_embedding(use.owner.layer) for use in uses):
         return "the layer does not multiply its input by it"
     if any(len(layouts_of(use.owner.layer)) > 1 for use in uses):
         return "the layer has several weights, and which input meets each is unknown"

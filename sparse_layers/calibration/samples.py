@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from math import prod
+from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
 from .. import _paddle
-from .._paddle import parallel
+from .._paddle.private import paddle_class_name
 from .._utils.tensors import FLOAT_DTYPES, batches, widened
 from ..methods.problem import to_stack
-from ..model.layer_types import CONVOLUTIONS, LINEARS, TRANSPOSED, layouts_of
+from ..model.layer_types import CONVOLUTIONS, FUSED_LINEAR, LINEARS, TRANSPOSED, layouts_of
 from ..patterns.layout import Layout
 
 _VALUES = 2**23  # in one piece of samples
@@ -25,8 +26,9 @@ def groups_of(layer: nn.Layer) -> int:
 def is_plain(layer: nn.Layer) -> bool:
     """Whether its output is known to be a product with its weight, plus its bias."""
     forward = getattr(layer.forward, "__func__", None)
-    known = any(forward is cls.forward for cls in (*LINEARS, *CONVOLUTIONS, *TRANSPOSED))
-    return known and not isinstance(layer, parallel.LINEARS)  # a shard has a part of the sum
+    # Not the tensor-parallel Linears: a shard has only a part of the sum.
+    fused: list[Any] = [c for c in type(layer).__mro__ if paddle_class_name(c) == FUSED_LINEAR]
+    return any(forward is cls.forward for cls in (*LINEARS, *fused, *CONVOLUTIONS, *TRANSPOSED))
 
 
 def can_sample(layer: nn.Layer, x: Tensor | None) -> bool:

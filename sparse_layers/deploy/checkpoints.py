@@ -19,7 +19,7 @@ from .._utils.tensors import dtype_name, nonzero
 from .._utils.warnings import warn
 from ..masks.distributed import refuse_stage_3
 from ..masks.update import MaskUpdate
-from ..model.masking import attach_masks, remove_masks, warn_if_unfinished
+from ..model.masking import attach_masks, forget_traces, remove_masks, warn_if_unfinished
 from ..model.plan import Plan, check_room_for_mask
 from ..model.weights import Weight, list_layers, list_weights
 from ..patterns import Pattern
@@ -169,7 +169,7 @@ def load(model: Model, path: files.PathLike) -> Model:
     with uninterrupted():
         remove_masks(unmasked)
         if fresh := [weight.tensor for weight in updates if not weight.binding]:
-            _paddle.forget_traces(fresh)
+            forget_traces(fresh)
         attach_masks(plan, updates, schedule_entries)
         for tensor, entry in loaded.values():
             if not entry.pattern:

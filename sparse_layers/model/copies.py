@@ -15,7 +15,7 @@ from .weights import WRAPPED
 
 def inference_copy(model: nn.Layer) -> nn.Layer:
     """An independent, eager copy in eval mode, whose weights hold their zeros and have no masks."""
-    while isinstance(model, parallel.WRAPPERS):
+    while parallel.is_wrapper(model):
         model = getattr(model, WRAPPED)
     plain = finalize(_paddle.untraced_copy(model))
     plain.eval()

@@ -11,6 +11,7 @@ from paddle import nn
 
 from .. import _paddle
 from .._paddle import parallel
+from .._paddle.private import is_instance_of, paddle_class_name
 from ..patterns.base import checked_int
 from ..patterns.layout import Layout
 
@@ -20,13 +21,8 @@ _Rule = Callable[[nn.Layer, Sequence[int]], Layout]
 CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
 TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
 _FUSED_RECURRENT = (nn.SimpleRNN, nn.LSTM, nn.GRU)
-LINEARS: tuple[type[nn.Layer], ...] = (
-    nn.Linear,
-    paddle.incubate.nn.FusedLinear,
-    *_paddle.torch_style_linears(),
-    *parallel.LINEARS,
-)
-EMBEDDINGS = (nn.Embedding, parallel.EMBEDDING)
+LINEARS: tuple[type[nn.Layer], ...] = (nn.Linear, *_paddle.torch_style_linears())
+FUSED_LINEAR = "FusedLinear"
 TIED = "tied to an embedding"
 LOOKED_UP = "embedding table: looked up, not multiplied"
 _FEWEST_CHANNELS = 4
@@ -50,9 +46,10 @@ def _fused_linear(layer: nn.Layer, shape: Sequence[int]) -> Layout:
     return Layout.along(shape, 1 if layer.transpose_weight else 0)
 
 
-_BUILT_IN: dict[type, dict[str, _Rule]] = {
+# By class, or by name for the classes that lie outside Paddle's stable API.
+_BUILT_IN: dict[type | str, dict[str, _Rule]] = {
     **{cls: {"weight": _along(0)} for cls in (nn.Linear, *parallel.LINEARS)},
-    paddle.incubate.nn.FusedLinear: {"weight": _fused_linear},
+    FUSED_LINEAR: {"weight": _fused_linear},
     **{cls: {"weight": _along(1)} for cls in _paddle.torch_style_linears()},
     **{cls: {"weight": _convolution} for cls in CONVOLUTIONS + TRANSPOSED},
 }
@@ -85,11 +82,22 @@ def register_layer(cls: type[nn.Layer], weights: Mapping[str, int]) -> None:
     }
 
 
+def is_linear(layer: nn.Layer) -> bool:
+    """Whether `layer` is one of Paddle's Linear types: plain, fused or tensor-parallel."""
+    return isinstance(layer, LINEARS) or is_instance_of(layer, FUSED_LINEAR, *parallel.LINEARS)
+
+
+def is_embedding(layer: nn.Layer) -> bool:
+    """Whether `layer` is an embedding, plain or tensor-parallel."""
+    return isinstance(layer, nn.Embedding) or is_instance_of(layer, parallel.EMBEDDING)
+
+
 def layouts_of(layer: nn.Layer) -> dict[str, Layout]:
     """The layout of each prunable parameter that `layer` itself holds."""
     rules: dict[str, _Rule] = {}
     for cls in reversed(type(layer).__mro__):
-        rules |= _BUILT_IN.get(cls, {}) | _registered.get(cls, {})
+        rules |= _BUILT_IN.get(cls) or _BUILT_IN.get(paddle_class_name(cls) or cls, {})
+        rules |= _registered.get(cls, {})
     return {
         name: rules[name](layer, weight.shape)
         for name, weight in _paddle.own_parameters(layer).items()
@@ -128,7 +136,7 @@ def why_unsupported(layer: nn.Layer, name: str) -> str:
     """Say why a weight matrix that has no layout is not pruned."""
     if _source_of(layer, name):
         return "reparametrised by weight_norm or spectral_norm; remove that first"
-    if isinstance(layer, EMBEDDINGS):
+    if is_embedding(layer):
         return LOOKED_UP
     if isinstance(layer, nn.RNNCellBase):
         return "recurrent cell; register_layer can add its type"

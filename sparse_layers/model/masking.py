@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from paddle import nn
+from paddle import Tensor, nn
 
 from .. import _paddle
 from .._utils.interrupts import uninterrupted
+from .._utils.warnings import warn
 from ..masks import Binding, GlobalGroup, ScheduleEntry, hooks, loading, schedules_of
 from ..masks.update import MaskUpdate
 from ..optimizer import mask_master_weights
@@ -28,9 +29,17 @@ def apply_masks(
     A weight that has no place in `schedule_entries` leaves any schedule that it was in.
     """
     tensors = [weight.tensor for weight in updates]
-    _paddle.forget_traces(tensors)
+    forget_traces(tensors)
     attach_masks(plan, updates, schedule_entries or {})
     mask_master_weights(tensors)
+
+
+def forget_traces(weights: Iterable[Tensor]) -> None:
+    """Drop the cached `to_static` programs that use these weights, or warn that this failed."""
+    try:
+        _paddle.forget_traces(weights)
+    except ImportError as error:
+        warn(f"{error}. Until then, call to_static only after the masks are in place")
 
 
 def attach_masks(
@@ -87,7 +96,7 @@ def remove_masks(weights: list[Weight]) -> None:
     """Unmask some weights and leave their layers' other masks. Call it `uninterrupted`."""
     if not weights:
         return
-    _paddle.forget_traces(weight.tensor for weight in weights)
+    forget_traces(weight.tensor for weight in weights)
     for weight in weights:
         binding = weight.binding
         assert binding is not None

@@ -14,8 +14,8 @@ from .._utils.tensors import FLOAT_DTYPES
 from ..masks import Binding, binding_of
 from ..patterns.layout import Layout
 from .layer_types import (
-    EMBEDDINGS,
     TIED,
+    is_embedding,
     layouts_of,
     why_dense_by_default,
     why_unmaskable,
@@ -94,7 +94,7 @@ class Weight:
     def why_dense_by_default(self) -> str | None:
         """Say why this weight is left dense unless it is forced, if it is."""
         for use in self.uses:
-            if isinstance(use.owner.layer, EMBEDDINGS) and not use.layout:
+            if is_embedding(use.owner.layer) and not use.layout:
                 return TIED
             if use.layout and (reason := why_dense_by_default(use.owner.layer, use.layout)):
                 return reason
