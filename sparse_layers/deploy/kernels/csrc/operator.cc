@@ -115,10 +115,11 @@ Tensor plain(const Tensor& tensor) {
   if (!tensor.is_dense_tensor() || tensor.layout() != phi::DataLayout::ONEDNN) return tensor;
   const phi::Kernel& kernel = phi::KernelFactory::Instance().SelectKernel(
       "onednn_to_paddle_layout", {phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, tensor.dtype()});
-  require(kernel.IsValid(), "this Paddle cannot give sparse kernels a oneDNN tensor; call "
-                            "config.disable_mkldnn()");
-  using Convert = void (*)(const phi::DeviceContext&, const phi::DenseTensor&, int,
-                           phi::DenseTensor*);
+  require(kernel.IsValid(),
+          "this Paddle cannot give sparse kernels a oneDNN tensor; call "
+          "config.disable_mkldnn()");
+  using Convert =
+      void (*)(const phi::DeviceContext&, const phi::DenseTensor&, int, phi::DenseTensor*);
   auto converted = std::make_shared<phi::DenseTensor>();
   kernel.GetVariadicKernelFn<Convert>()(*phi::DeviceContextPool::Instance().Get(phi::CPUPlace()),
                                         static_cast<const phi::DenseTensor&>(*tensor.impl()),

@@ -9,6 +9,6 @@ SPARSE_LAYERS_BEGIN_TARGET("avx2,fma")
 SPARSE_LAYERS_END_TARGET
 }  // namespace
 
-const Path kAvx2Path = {"avx2", kWidth, kTileVectors * kWidth, run, activate_all};
+const Path kAvx2Path = {"avx2", kWidth, kTileVectors* kWidth, run, activate_all};
 }  // namespace sparse_layers
 #endif

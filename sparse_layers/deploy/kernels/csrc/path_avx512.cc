@@ -10,6 +10,6 @@ SPARSE_LAYERS_BEGIN_TARGET("avx512f,fma")
 SPARSE_LAYERS_END_TARGET
 }  // namespace
 
-const Path kAvx512Path = {"avx512", kWidth, kTileVectors * kWidth, run, activate_all};
+const Path kAvx512Path = {"avx512", kWidth, kTileVectors* kWidth, run, activate_all};
 }  // namespace sparse_layers
 #endif

@@ -7,5 +7,5 @@ constexpr int kWidth = 4, kAccumulators = 12;
 #include "kernel.h"
 }  // namespace
 
-const Path kPortablePath = {"portable", kWidth, kTileVectors * kWidth, run, activate_all};
+const Path kPortablePath = {"portable", kWidth, kTileVectors* kWidth, run, activate_all};
 }  // namespace sparse_layers

@@ -66,7 +66,7 @@ SPARSE_LAYERS_INLINE Floats splat_one_of(const float* values, int index) {
   // Loads are the bottleneck, so all four come from one. Compilers would load each by itself.
   if constexpr (kCount == 4) {
     Floats four;
-    asm("vbroadcastf32x4 %1, %0" : "=v"(four) : "m"(*reinterpret_cast<const float (*)[4]>(values)));
+    asm("vbroadcastf32x4 %1, %0" : "=v"(four) : "m"(*reinterpret_cast<const float(*)[4]>(values)));
     return pick(four, Ints{0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12} + index);
   }
 #endif
@@ -85,7 +85,7 @@ constexpr int kStripLanes = sizeof(Strip) / sizeof(float);
 template <typename Row>
 SPARSE_LAYERS_INLINE Strip strip(Row row, int first) {
 #ifdef SPARSE_LAYERS_AVX512
-  const auto quad = [&](int i) { return reinterpret_cast<const float (*)[4]>(row(first + 4 * i)); };
+  const auto quad = [&](int i) { return reinterpret_cast<const float(*)[4]>(row(first + 4 * i)); };
   Strip quads;
   asm("vbroadcastf32x4 %1, %0; vinsertf32x4 $1, %2, %0, %0; vinsertf32x4 $2, %3, %0, %0;"
       "vinsertf32x4 $3, %4, %0, %0"
