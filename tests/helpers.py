@@ -157,6 +157,22 @@ def warm_momentum(model):
     return optimizer
 
 
+def working_scaler():
+    """Paddle has the kernels on a CPU, and only its constructor turns the scaler off there."""
+
+    class Place:
+        def __getattr__(self, name):
+            return lambda: name == "is_gpu_place"
+
+    module = __import__("paddle.amp.grad_scaler", fromlist=["_"])
+    tracer = type("Tracer", (), {"_expected_place": Place()})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "_dygraph_tracer", lambda: tracer)
+        scaler = paddle.amp.GradScaler(init_loss_scaling=1024.0, decr_every_n_nan_or_inf=99)
+    assert scaler.is_enable()
+    return scaler
+
+
 def snapshot(model):
     """All that the library might change, in a form that `==` compares."""
     state = {k: (str(v.dtype), values(v).tobytes()) for k, v in model.state_dict().items()}

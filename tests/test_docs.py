@@ -27,6 +27,7 @@ def run_page(page, folder):
     return run_python("page.py", cwd=folder)
 
 
+@pytest.mark.slow
 def test_the_readme_prints_the_report_that_it_shows(tmp_path):
     def without_random_figures(text):
         return re.sub(r"\d\d\.\d%(?= +[\d.]+ kB)", "", text)
@@ -37,6 +38,7 @@ def test_the_readme_prints_the_report_that_it_shows(tmp_path):
     assert (tmp_path / "out" / "net.pdiparams").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")])
 def test_a_pages_code_runs_with_its_assertions(page, tmp_path):
     assert any("assert" in block for block in blocks(page, "python"))
@@ -59,6 +61,7 @@ def test_the_api_page_lists_every_public_name():
     assert set(sl.__all__) <= set(listed)
 
 
+@pytest.mark.slow
 def test_the_fashion_examples_read_idx_files_and_serve(tmp_path):
     for stem, suffix, pack in (("train", ".gz", gzip.compress), ("t10k", "", bytes)):
         labels = np.arange(40, dtype="uint8") % 10

@@ -7,6 +7,8 @@ import subprocess
 import pytest
 from helpers import ROOT, run_python
 
+pytestmark = pytest.mark.slow
+
 PIP_OPTIONS = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 
 

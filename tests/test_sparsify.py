@@ -291,6 +291,7 @@ def live_tensors():
     return sum(isinstance(thing, paddle.Tensor) for thing in gc.get_objects())
 
 
+@pytest.mark.slow
 def test_fifty_changes_of_pattern_leave_nothing_behind():
     model = MLP()
     optimizer = momentum(model)
@@ -309,6 +310,7 @@ def test_fifty_changes_of_pattern_leave_nothing_behind():
     assert_stored_zeros(model)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 def test_fifty_changes_of_pattern_keep_process_memory_flat():
     script = """
@@ -378,6 +380,7 @@ def test_a_finalized_model_trains_dense_and_can_be_sparsified_again():
     assert_close(model(batch()), mlp_reference(model, batch()))
 
 
+@pytest.mark.slow
 def test_importing_without_paddle_says_how_to_get_it():
     script = """
 import sys

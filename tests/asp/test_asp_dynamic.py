@@ -389,6 +389,7 @@ def test_bad_input_is_named_and_changes_nothing(call, error, message):
     assert len(asp.prune_model(model)) == 2
 
 
+@pytest.mark.slow
 def test_the_dynamic_example():
     printed = run_python(ROOT / "examples" / "asp_dynamic.py")
 

@@ -93,6 +93,7 @@ def test_masks_hold_against_warm_optimizer_state(cls):
     assert ((stored("fc_1.w_0") != 0) == expected).all()
 
 
+@pytest.mark.slow
 def test_a_saved_inference_model_is_sparse_and_has_no_masks(tmp_path):
     job = Job().start()
     job.assert_trains_sparse()
@@ -500,6 +501,7 @@ def test_the_helpers_work_in_static_mode():
     assert operator_count(static.default_main_program()) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [{}, {"FLAGS_enable_pir_api": "0"}][: 1 + PADDLE_3])
 def test_the_static_example(flags, tmp_path):
     printed = run_python(ROOT / "examples" / "asp_static.py", cwd=tmp_path, env=flags)

@@ -122,6 +122,7 @@ def convolutions(draw):
     return layer, correlated(*shape, axis=-1 if last else 1)
 
 
+@pytest.mark.slow
 @given(
     convolutions(),
     st.sampled_from(METHODS),

@@ -59,6 +59,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:no weight of this model is sparse")
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_kind_of_file_shows_the_same_weights(name, inspect, tmp_path):
@@ -229,6 +230,7 @@ def test_bad_files_get_an_error_that_names_them(inspect, tmp_path):
         assert (status, cause in said) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_module_runs_as_a_command_and_plots(tmp_path):
     sl.save(sl.sparsify(MLP()), tmp_path / "net")
 

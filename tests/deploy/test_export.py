@@ -40,6 +40,7 @@ print(paddle.inference.create_predictor(config).run([x])[0].tolist())
 """
 
 
+@pytest.mark.slow
 def test_an_export_runs_with_paddle_alone_and_leaves_the_model_as_it_was(tmp_path):
     model, prefix = sl.sparsify(MLP()), tmp_path / "new folder" / "模型.v2"
     write_behind_masks(model)
@@ -90,6 +91,7 @@ def polygraphy(path):
 
 
 # The CNN's first convolution has three input channels, which no group of four fits.
+@pytest.mark.slow
 @pytest.mark.parametrize(("build", "weights"), [(small_cnn, 3), (small_transformer, 12)])
 def test_nvidias_checker_passes_an_onnx_export_and_fails_its_dense_twin(build, weights, tmp_path):
     model, x = build()
@@ -105,6 +107,7 @@ def test_nvidias_checker_passes_an_onnx_export_and_fails_its_dense_twin(build, w
     assert sorted(path.name for path in tmp_path.iterdir()) == ["dense.onnx", "稀疏 net.onnx"]
 
 
+@pytest.mark.slow
 def test_a_conv1d_reads_its_initializer_directly(tmp_path):
     model, x = sl.sparsify(nn.Sequential(nn.Conv1D(8, 4, 3))), paddle.randn([2, 8, 5])
 
@@ -124,6 +127,7 @@ class Unconvertible(MLP):
         return paddle.digamma(self.body(x))
 
 
+@pytest.mark.slow
 def test_a_failed_conversion_names_the_operator_and_keeps_the_old_file(tmp_path):
     (tmp_path / "net.onnx").write_text("old")
 
@@ -197,6 +201,7 @@ def test_a_recurrent_model_exports_from_an_array(tmp_path):
     assert main(["inspect", str(tmp_path / "net"), "--require", "2:4", "--exclude", "head"]) == 1
 
 
+@pytest.mark.slow
 def test_a_norm_that_onnx_would_get_wrong_is_refused(tmp_path):
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1D(8, data_format="NLC"))
 

@@ -331,6 +331,7 @@ sl.save(model, sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_the_old_file_whole(path):
     old, command = path.read_bytes(), [sys.executable, "-c", KILLED_WHILE_WRITING, path]
 

@@ -5,6 +5,8 @@ It pickles plain results by scenario, and leaves every assertion to the tests.
 
 import pickle
 import sys
+import traceback
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -201,20 +203,28 @@ else:
 paddle.seed(RANK)
 np.random.seed(RANK)
 
+scenarios = {}
 if MODE == "mp":
-    results = {when: tensor_parallel(when) for when in ("before", "after")}
+    scenarios |= {when: partial(tensor_parallel, when) for when in ("before", "after")}
 else:
     cases = product(PRUNERS, ["before", "after", "after, unwrapped"], ["inside", "outside"])
-    results = {case: trained(*case) for case in cases}
-    results["resumed"], results["calibrated"] = resumed(), calibrated()
+    scenarios |= {case: partial(trained, *case) for case in cases}
+    scenarios |= {"resumed": resumed, "calibrated": calibrated}
     schedules = [sl.Gradual(begin=0, end=3, every=1), sl.SRSTE(until=4), sl.RigL(until=5, every=2)]
-    results["scheduled"] = list(map(scheduled, schedules))
+    scenarios |= {type(schedule).__name__: partial(scheduled, schedule) for schedule in schedules}
 # Paddle 2.6's DataParallel fails on any `no_sync` weight.
 if MODE == "sharding" or (PADDLE_3 and MODE != "mp"):
-    results["expert"] = local_expert()
+    scenarios["expert"] = local_expert
 if MODE == "sharding":
-    results |= {where: overlap_error(where) for where in ("inside", "outside")}
+    scenarios |= {where: partial(overlap_error, where) for where in ("inside", "outside")}
 # Only a GPU build can construct these, as 2.6.2 is here.
 if MODE == "dp" and not PADDLE_3:
-    results |= {"pipeline": pipeline_reasons(), "stage 3": stage_3_errors()}
+    scenarios |= {"pipeline": pipeline_reasons, "stage 3": stage_3_errors}
+
+results = {}
+for name, scenario in scenarios.items():
+    try:
+        results[name] = scenario()
+    except Exception:
+        results[name] = RuntimeError(traceback.format_exc())  # fails this scenario's test alone
 (FOLDER / f"{RANK}.pickle").write_bytes(pickle.dumps(results))

@@ -210,6 +210,7 @@ def test_paddle_model_saves_and_loads_both_kinds_of_checkpoint(tmp_path):
     assert state_of(target) == state_of(source)
 
 
+@pytest.mark.slow
 def test_a_run_resumed_in_a_new_process_equals_an_unbroken_one(tmp_path):
     # Optimizer state is keyed by Paddle's automatic names, which start again in a new process.
     with paddle.utils.unique_name.guard():

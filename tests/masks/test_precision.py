@@ -16,6 +16,7 @@ from helpers import (
     train,
     values,
     warm_momentum,
+    working_scaler,
     write_behind_masks,
 )
 from paddle import nn
@@ -149,10 +150,13 @@ def test_the_amp_recipe_keeps_the_zeros(level, dtype, entry):
     optimizer = warm_momentum(model)
     sl.sparsify(model, optimizer=optimizer)
     model, optimizer = paddle.amp.decorate(model, optimizer, level, dtype, master_weight=True)
-    scaler = paddle.amp.GradScaler(init_loss_scaling=8)
+    scaler = working_scaler()
     for _ in range(3):
+        before = values(model.body.weight)
         with paddle.amp.auto_cast(level=level, dtype=dtype):
-            scaled = scaler.scale(loss_of(model))
+            loss = loss_of(model)
+            scaled = scaler.scale(loss)
+        assert float(scaled) == pytest.approx(1024 * float(loss))
         scaled.backward()
         if entry == "step":
             scaler.step(optimizer)
@@ -162,6 +166,8 @@ def test_the_amp_recipe_keeps_the_zeros(level, dtype, entry):
         optimizer.clear_grad()
 
         assert_stored_zeros(model)
+        # The update happened, and with gradients that were unscaled again.
+        assert 0 < np.abs(values(model.body.weight) - before).max() < 0.5
 
 
 def test_a_skipped_update_changes_nothing():

@@ -188,6 +188,7 @@ def test_a_whole_training_step_can_run_under_sot():
         assert (values(model.body.weight) != before).any()
 
 
+@pytest.mark.slow
 def test_a_failed_trace_leaves_the_eager_model_whole(tmp_path):
     # In its own process: Paddle keeps a failed trace's parameters and can leak them into the next.
     script = """
@@ -266,6 +267,7 @@ def test_a_loaded_program_stays_sparse_when_fine_tuned(make, tmp_path):
         np.testing.assert_array_equal(values(weight) != old, old != 0)
 
 
+@pytest.mark.slow
 def test_a_saved_program_runs_where_the_library_was_never_imported(tmp_path):
     model = nn.Sequential(nn.Conv2D(4, 8, 3), nn.BatchNorm2D(8), nn.Flatten(), nn.Linear(32, 4))
     sl.sparsify(model).eval()

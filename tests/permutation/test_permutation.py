@@ -83,6 +83,7 @@ def permuted(model, shape):
     return {layer.name: layer.reason for layer in summary.layers}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [

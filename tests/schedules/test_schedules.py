@@ -25,6 +25,7 @@ from helpers import (
     snapshot,
     train,
     values,
+    working_scaler,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -233,22 +234,6 @@ def test_srste_decays_under_a_grad_scaler_as_without_one():
     assert_close(scaled.body.weight, values(plain.body.weight))
 
 
-def working_scaler():
-    """Paddle has the kernels on a CPU, and only its constructor turns the scaler off there."""
-
-    class Place:
-        def __getattr__(self, name):
-            return lambda: name == "is_gpu_place"
-
-    module = __import__("paddle.amp.grad_scaler", fromlist=["_"])
-    tracer = type("Tracer", (), {"_expected_place": Place()})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, "_dygraph_tracer", lambda: tracer)
-        scaler = paddle.amp.GradScaler(init_loss_scaling=1024.0, decr_every_n_nan_or_inf=99)
-    assert scaler.is_enable()
-    return scaler
-
-
 @pytest.mark.parametrize("mode", MODES)
 def test_rigl_drops_by_size_and_grows_by_the_dense_gradient_of_all_micro_batches(mode):
     model = MLP()
@@ -298,6 +283,7 @@ def test_rigl_keeps_any_pattern_and_stops(pattern):
     assert set(changed) <= {2, 4}
 
 
+@pytest.mark.slow
 def test_a_run_that_resumes_in_a_new_process_is_bit_identical(tmp_path):
     expected = {}
     for name in CASES:

@@ -9,6 +9,8 @@ from helpers import run_python
 import sparse_layers as sl
 from sparse_layers.deploy.kernels import building
 
+pytestmark = pytest.mark.slow
+
 LOAD = """
 import sys, sparse_layers as sl
 sys.stderr = sys.stdout

@@ -84,6 +84,7 @@ def run(program, path, cases):
 
 
 # One test, so that one worker builds the program.
+@pytest.mark.slow
 def test_no_read_or_write_is_out_of_bounds(program, tmp_path):
     rng = np.random.default_rng(0)
     sound = {tmp_path / f"sound{i}": write_case(tmp_path / f"sound{i}", rng) for i in range(60)}

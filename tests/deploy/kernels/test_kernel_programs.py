@@ -198,6 +198,7 @@ for prefix in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_whole_models_serve_other_sizes_in_a_new_process_on_another_path(tmp_path):
     block = nn.TransformerEncoderLayer(32, 4, 64, activation="gelu")
     cases = [
