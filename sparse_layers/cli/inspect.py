@@ -22,18 +22,19 @@ _FAILED, _BAD_INPUT = 1, 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code."""
     options = _parser().parse_args(arguments)
     paddle.set_device("cpu")
     try:
         kind, weights = read_weights(files.as_path(options.file))
         findings = examine(weights, options.require, options.exclude)
-        summary = _as_dict(options.file, kind, findings, options.require)
+        summary = _summarise(options.file, kind, findings, options.require)
         if options.plot:
-            plots.draw([_as_row(f) for f in findings], _totals(summary), options.plot)
+            plots.draw([_plot_row(f) for f in findings], _totals_line(summary), options.plot)
     except (OSError, ValueError, ImportError) as error:
         print(f"sparse-layers: {printable(str(error))}", file=sys.stderr)
         return _BAD_INPUT
-    text = json.dumps(summary, indent=2) if options.json else _as_text(summary)
+    text = json.dumps(summary, indent=2) if options.json else _format_summary(summary)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
     return _FAILED if summary["ok"] is False else 0
@@ -56,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--json", action="store_true", help="print JSON instead of a table")
     inspect.add_argument(
         "--require",
-        type=_pattern,
+        type=_parse_pattern,
         metavar="PATTERN",
         help="fail unless each weight is N:M (2:4) or at least so sparse (0.9 or 90%%)",
     )
@@ -71,7 +72,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _pattern(text: str) -> Pattern:
+def _parse_pattern(text: str) -> Pattern:
+    """Parse the value of `--require`, such as "2:4", "0.9" or "90%"."""
     try:
         value: str | float = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
@@ -82,9 +84,10 @@ def _pattern(text: str) -> Pattern:
         raise argparse.ArgumentTypeError(str(error).partition(", or use")[0]) from None
 
 
-def _as_dict(
+def _summarise(
     file: str, kind: str, found: list[Finding], required: Pattern | None
 ) -> dict[str, Any]:
+    """Return the summary of a file's findings, in the form that `--json` prints."""
     weights = [
         {
             "name": f.weight.names[0],
@@ -113,17 +116,20 @@ def _as_dict(
     }
 
 
-def _as_row(finding: Finding) -> plots.Row:
+def _plot_row(finding: Finding) -> plots.Row:
+    """Convert a finding to a row of the plot."""
     name, faulty = finding.weight.names[0], finding.passes is False
     return plots.Row(name, finding.sparsity, finding.pattern, faulty, finding.corner)
 
 
-def _totals(summary: dict[str, Any]) -> str:
+def _totals_line(summary: dict[str, Any]) -> str:
+    """Return one line with the file's kind, weight count, size and sparsity."""
     count, size = len(summary["weights"]), with_prefix(summary["bytes"], "B")
     return f"{summary['kind']}: {count} weights in {size}, {summary['sparsity']:.1%} zeros"
 
 
-def _as_text(summary: dict[str, Any]) -> str:
+def _format_summary(summary: dict[str, Any]) -> str:
+    """Format a summary as a table, its totals, and the result of `--require`."""
     required, checked, violations = summary["required"], summary["checked"], summary["violations"]
     rows = [["weight", "shape", "dtype", "size", "sparsity", "pattern", "status"]]
     for w in summary["weights"]:
@@ -132,7 +138,7 @@ def _as_text(summary: dict[str, Any]) -> str:
         pattern = w["pattern"] or ("-" if w["sparsity"] else "dense")
         status = ": ".join(filter(None, [verdict, w["note"]]))
         rows.append([w["name"], shape, w["dtype"], size, f"{w['sparsity']:.1%}", pattern, status])
-    lines = [format_table(rows, right_aligned=(3, 4)), _totals(summary)]
+    lines = [format_table(rows, right_aligned=(3, 4)), _totals_line(summary)]
     if violations:
         lines.append(f"FAILED: {violations} of {checked} checked weights are not {required}")
     elif required:

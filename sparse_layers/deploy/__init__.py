@@ -1,4 +1,4 @@
-"""Shipping a model. Everything here starts from weights that hold zeros, however they got there."""
+"""Saving, exporting and accelerating a model whose weights hold zeros, from any pruning method."""
 
 from .checkpoints import load, save
 from .exporting import export

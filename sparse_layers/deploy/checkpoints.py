@@ -30,14 +30,14 @@ from .packed_format import Checkpoint, PackedTensor
 
 Model = TypeVar("Model", bound=nn.Layer)
 
-# Fewer zeros than this may be chance, and a mask would freeze them.
-_LEAST_SPARSITY = 0.2
+# A lower share of zeros may be accidental, and a mask would keep those weights at zero.
+_MIN_SPARSITY = 0.2
 
 
 def save(model: nn.Layer, path: files.PathLike) -> None:
-    """Write the state dict as a safetensors file in which sparse weights take less room.
+    """Write the state dict as a safetensors file in which sparse weights take less space.
 
-    Values and masks are kept bit for bit. The write is atomic, and makes any missing folder.
+    Values and masks are kept bit for bit. The write is atomic, and creates any missing folder.
 
     Args:
         model: A sparse model, with masks or finalized.
@@ -46,7 +46,7 @@ def save(model: nn.Layer, path: files.PathLike) -> None:
     Raises:
         TypeError: If `model` is not a layer, or `path` is not a path.
         ValueError: If a tensor holds no values.
-        OSError: If the file cannot be written. An older one is then unchanged.
+        OSError: If the file cannot be written. An existing file is then unchanged.
 
     Example:
         >>> save(model, "out/net.safetensors")
@@ -71,6 +71,10 @@ def save(model: nn.Layer, path: files.PathLike) -> None:
 
 
 def state_without_masks(model: nn.Layer, weights: list[Weight]) -> dict[str, Tensor]:
+    """Return the model's state dict without its masks.
+
+    Raises ValueError if a tensor is uninitialised or distributed.
+    """
     masks = {id(weight.binding.mask) for weight in weights if weight.binding}
     state = {key: tensor for key, tensor in model.state_dict().items() if id(tensor) not in masks}
     for key, tensor in state.items():
@@ -81,6 +85,10 @@ def state_without_masks(model: nn.Layer, weights: list[Weight]) -> dict[str, Ten
 
 
 def _weight_entry(weight: Weight, finalized: bool) -> PackedTensor:
+    """Return the checkpoint entry for a weight, packed if it has a mask or packing saves space.
+
+    `finalized` means that the model has no masks. The pattern is then detected from the zeros.
+    """
     array, binding = _paddle.host_array(weight.tensor), weight.binding
     if binding:
         with _paddle.computing_on(binding.mask):
@@ -97,19 +105,20 @@ def _weight_entry(weight: Weight, finalized: bool) -> PackedTensor:
     )
     if array.dtype.kind not in "fiu":
         return entry
-    kept = array.view(f"u{array.itemsize}") != 0  # by bits, so that -0.0 comes back as it was
+    kept = array.view(f"u{array.itemsize}") != 0  # compare bits, to preserve -0.0
     count = int(np.count_nonzero(kept))
     if bitmaps.packed_bytes(array.size, count, array.itemsize) >= array.nbytes:
         return entry
     values, bitmap = bitmaps.pack(array, kept)
     # In a model with masks, a weight without one was left dense on purpose.
-    pruned = finalized and layout and count <= (1 - _LEAST_SPARSITY) * array.size
-    pattern_found = _pattern_of(weight, kept) if pruned else None
+    pruned = finalized and layout and count <= (1 - _MIN_SPARSITY) * array.size
+    pattern_found = _detect_pattern(weight, kept) if pruned else None
     spared = None if pattern_found else entry.spared
     return replace(entry, values=values, bitmap=bitmap, pattern=pattern_found, spared=spared)
 
 
-def _pattern_of(weight: Weight, kept: Array) -> Pattern | None:
+def _detect_pattern(weight: Weight, kept: Array) -> Pattern | None:
+    """Detect the pattern of a weight from `kept`, the flags of its non-zeros."""
     layout = weight.main_use.layout
     assert layout is not None
     with _paddle.computing_on(weight.tensor):
@@ -117,10 +126,10 @@ def _pattern_of(weight: Weight, kept: Array) -> Pattern | None:
 
 
 def load(model: Model, path: files.PathLike) -> Model:
-    """Give `model` the values, masks and patterns of a file from `save`, in place.
+    """Load the values, masks and patterns of a file from `save` into `model`, in place.
 
     Args:
-        model: A model of the saved one's architecture and dtypes, dense or sparse. A mask that the
+        model: A model with the saved architecture and dtypes, dense or sparse. A mask that the
             file does not have is removed, with a warning.
         path: The file.
 
@@ -130,8 +139,8 @@ def load(model: Model, path: files.PathLike) -> Model:
     Raises:
         TypeError: If `model` is not a layer, or `path` is not a path.
         OSError: If the file cannot be read.
-        ValueError: If the file is foreign, truncated, damaged, of a newer version, or for another
-            model. The model is then unchanged.
+        ValueError: If the file is not from `save`, or is truncated, damaged, of a newer version, or
+            for another model. The model is then unchanged.
 
     Example:
         >>> model = load(Net(), "out/net.safetensors")
@@ -168,28 +177,29 @@ def load(model: Model, path: files.PathLike) -> Model:
     plan = _plan(updates)
     with uninterrupted():
         remove_masks(unmasked)
-        if fresh := [weight.tensor for weight in updates if not weight.binding]:
-            forget_traces(fresh)
+        if newly_masked := [weight.tensor for weight in updates if not weight.binding]:
+            forget_traces(newly_masked)
         attach_masks(plan, updates, schedule_entries)
         for tensor, entry in loaded.values():
             if not entry.pattern:
-                _fill(entry, tensor)
+                _write_values(entry, tensor)
     return model
 
 
 def _mismatches(
     entries: dict[str, PackedTensor], state: dict[str, Tensor], weights: dict[int, Weight]
 ) -> list[str]:
+    """Return a message for each way in which a file's entries do not fit the model's state."""
     faults = [f'the file lacks "{key}"' for key in state if key not in entries]
     faults += [f'the model lacks "{key}"' for key in entries if key not in state]
     first_keys: dict[int, str] = {}
     for key in (key for key in state if key in entries):
         entry, tensor = entries[key], state[key]
         first = first_keys.setdefault(id(tensor), key)
-        theirs = f"{packed_format.dtype_of(entry.values)}{list(entry.shape)}"
-        ours = f"{dtype_name(tensor)}{list(tensor.shape)}"
-        if theirs != ours:
-            faults.append(f'"{key}" is {theirs} in the file and {ours} in the model')
+        in_file = f"{packed_format.dtype_of(entry.values)}{list(entry.shape)}"
+        in_model = f"{dtype_name(tensor)}{list(tensor.shape)}"
+        if in_file != in_model:
+            faults.append(f'"{key}" is {in_file} in the file and {in_model} in the model')
         elif not _are_equal(entry, entries[first]):
             faults.append(
                 f'"{first}" and "{key}" are one tensor in the model, and differ in the file'
@@ -200,12 +210,14 @@ def _mismatches(
 
 
 def _are_equal(one: PackedTensor, other: PackedTensor) -> bool:
+    """Whether two entries have the same pattern and bit-identical values."""
     if one is other:
         return True
     return one.pattern == other.pattern and one.whole().tobytes() == other.whole().tobytes()
 
 
 def _why_no_mask(weight: Weight | None, entry: PackedTensor) -> str | None:
+    """Return why `weight` cannot take the mask of `entry`, or None if it can."""
     if weight is None:
         return "it is no weight of a known layer; register_layer can add it"
     if obstacle := weight.obstacle():
@@ -217,27 +229,32 @@ def _why_no_mask(weight: Weight | None, entry: PackedTensor) -> str | None:
 
 
 def _mask_update(weight: Weight, entry: PackedTensor) -> MaskUpdate:
+    """Return the update that gives `weight` the mask and values of `entry`."""
     check_room_for_mask(weight)
     layout = weight.main_use.layout
     assert layout is not None
     assert entry.pattern is not None
     mask = _paddle.copy_beside(entry.flags().reshape(entry.shape), weight.tensor)
-    # A schedule must notice masks from another step than its own.
-    foreign = entry.kept_magnitude is None or bool(weight.binding and weight.binding.schedule_entry)
-    fill = partial(_fill, entry)
+    # Marked as external, so that a running schedule notices a mask from a different step.
+    external = entry.kept_magnitude is None or bool(
+        weight.binding and weight.binding.schedule_entry
+    )
+    fill = partial(_write_values, entry)
     return MaskUpdate(
-        layout, entry.pattern, mask, entry.kept_magnitude, fill=fill, is_external=foreign
+        layout, entry.pattern, mask, entry.kept_magnitude, fill=fill, is_external=external
     )
 
 
 def _plan(updates: dict[Weight, MaskUpdate]) -> Plan:
+    """Return a plan that groups the weights by the pattern that was originally requested."""
     groups: dict[Pattern, list[Weight]] = {}
     for weight, update in updates.items():
         groups.setdefault(parent_pattern(update.pattern), []).append(weight)
     return Plan(list(groups.items()))
 
 
-def _fill(entry: PackedTensor, tensor: Tensor) -> None:
+def _write_values(entry: PackedTensor, tensor: Tensor) -> None:
+    """Write the values of `entry` into `tensor`, in place."""
     if 0 in entry.shape:
         return
     with _paddle.writing_to(tensor) as array:

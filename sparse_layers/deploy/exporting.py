@@ -20,7 +20,7 @@ from .kernels.layers import Packed
 
 
 def export(model: nn.Layer, path: files.PathLike, input_spec: Sequence[Any]) -> None:
-    """Save `model` for inference, with its masks folded into the weights. It is left as it is.
+    """Save `model` for inference, with its masks folded into the weights. `model` is unchanged.
 
     Args:
         model: A sparse model, with masks or finalized. The export runs in eval mode.
@@ -33,7 +33,7 @@ def export(model: nn.Layer, path: files.PathLike, input_spec: Sequence[Any]) -> 
         ValueError: For a copy from `accelerate`, or a model that Paddle cannot trace.
         ModuleNotFoundError: For ONNX, without the extra `onnx`.
         RuntimeError: If `paddle2onnx` cannot convert the program.
-        OSError: If the files cannot be written. Older ones are then unchanged.
+        OSError: If the files cannot be written. Existing files are then unchanged.
 
     Example:
         >>> export(model, "out/net.onnx", [InputSpec([None, 3, 224, 224])])
@@ -51,18 +51,19 @@ def export(model: nn.Layer, path: files.PathLike, input_spec: Sequence[Any]) -> 
     if as_onnx:
         onnx_models.check_installed()
     plain = inference_copy(model)
-    _name_by_keys(plain, all_tensors=as_onnx)
+    _rename_to_state_keys(plain, all_tensors=as_onnx)
     with files.staging(target if as_onnx else saved.with_suffix(prefix, saved.PARAMS)) as folder:
         draft = folder / "net"
-        _save(plain, draft, specs)
+        _save_program(plain, draft, specs)
         if as_onnx:
             files.publish({onnx_models.convert(draft): target})
         else:
-            ends = {file: file.name.removeprefix(draft.name) for file in folder.iterdir()}
-            files.publish({file: saved.with_suffix(prefix, end) for file, end in ends.items()})
+            suffixes = {file: file.name.removeprefix(draft.name) for file in folder.iterdir()}
+            files.publish({file: saved.with_suffix(prefix, end) for file, end in suffixes.items()})
 
 
 def _as_list(input_spec: object, model: nn.Layer) -> list[Any]:
+    """Return `input_spec` as a list, with arrays converted to tensors."""
     if isinstance(input_spec, paddle.static.InputSpec) or _paddle.is_eager(input_spec):
         return [input_spec]
     if not isinstance(input_spec, (list, tuple)):
@@ -73,16 +74,23 @@ def _as_list(input_spec: object, model: nn.Layer) -> list[Any]:
     return as_tensors(list(input_spec), model)
 
 
-def _name_by_keys(model: nn.Layer, all_tensors: bool) -> None:
-    """A program has no other record of which layer a weight belongs to, but in the old IR."""
+def _rename_to_state_keys(model: nn.Layer, all_tensors: bool) -> None:
+    """Rename the model's tensors to their state-dict keys, so the export shows their layers.
+
+    Without `all_tensors`, only weights are renamed, and none in the old IR, which records the keys.
+    """
     if all_tensors or not saved.records_keys():
         for key, tensor in reversed(model.state_dict().items()):
-            # Weights alone, so that the longer names take less room than `drop_origins` frees.
+            # Only weights, so that the longer names add fewer bytes than `drop_origins` removes.
             if all_tensors or len(tensor.shape) > 1:
                 tensor.name = key
 
 
-def _save(model: nn.Layer, prefix: Path, specs: list[Any]) -> None:
+def _save_program(model: nn.Layer, prefix: Path, specs: list[Any]) -> None:
+    """Save the model with `paddle.jit.save`, drop the operators' origins, and check the files.
+
+    Raises ValueError if tracing fails, and OSError if a file is incomplete.
+    """
     try:
         with _paddle.cleaning_up_failed_trace():
             paddle.jit.save(model, str(prefix), input_spec=specs)

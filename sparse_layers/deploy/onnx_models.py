@@ -15,8 +15,8 @@ from .._paddle import saved
 from .._utils.extras import imported, require
 
 _OPSET = 17  # the first with LayerNormalization; TensorRT reads it from 8.6 on
-# In a process of its own, since it aborts on some programs. Its optimiser is off, since that runs
-# `pip install` behind the user's back.
+# paddle2onnx runs in a subprocess, because it aborts on some programs. Its optimiser is off,
+# because the optimiser runs `pip install` without asking.
 _CONVERT = f"""
 import inspect, sys, paddle2onnx
 options = inspect.signature(paddle2onnx.export).parameters
@@ -26,12 +26,13 @@ paddle2onnx.export(*sys.argv[1:], opset_version={_OPSET}, verbose=True, **quiet)
 
 
 def check_installed() -> None:
+    """Raise ModuleNotFoundError unless onnx and paddle2onnx are installed."""
     require("onnx", "onnx")
     require("paddle2onnx", "onnx")
 
 
 def convert(prefix: Path) -> Path:
-    """Write the ONNX model beside the program, and return its path."""
+    """Convert the saved program at `prefix` to an ONNX file beside it, and return that path."""
     onnx, result = imported("onnx", "onnx"), saved.with_suffix(prefix, ".onnx")
     sources = saved.program_file(prefix), saved.with_suffix(prefix, saved.PARAMS)
     if sources[1].exists() and sources[1].stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
@@ -52,12 +53,12 @@ def convert(prefix: Path) -> Path:
         errors="replace",
     )
     if done.returncode or not result.exists() or not result.stat().st_size:
-        said = done.stdout.partition("C++ Traceback")[0].rstrip("-\n")
-        # It lists the whole program, and some versions then omit the operator that is at fault.
-        said = "\n".join(line for line in said.splitlines() if not line.lstrip().startswith("(%"))
+        log = done.stdout.partition("C++ Traceback")[0].rstrip("-\n")
+        # paddle2onnx prints the whole program, and some versions omit the operator that failed.
+        log = "\n".join(line for line in log.splitlines() if not line.lstrip().startswith("(%"))
         kinds = ", ".join(sorted({operator.kind for operator in operators}))
         raise RuntimeError(
-            f"paddle2onnx could not convert the model, whose operators are {kinds}:\n{said[-2000:]}"
+            f"paddle2onnx could not convert the model, whose operators are {kinds}:\n{log[-2000:]}"
         )
     model = onnx.load(str(result))
     fold_constants(model.graph)
@@ -67,7 +68,7 @@ def convert(prefix: Path) -> Path:
 
 
 def graphs_in(graph: Any) -> Iterator[Any]:
-    """`graph`, and the branches and loop bodies inside it."""
+    """Yield an ONNX graph, and all the branches and loop bodies nested in it."""
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
@@ -76,14 +77,15 @@ def graphs_in(graph: Any) -> Iterator[Any]:
 
 
 def fold_constants(top: Any) -> None:
-    """Turn Constant nodes into initializers, and apply the copies and reshapes that follow them."""
+    """Turn a graph's Constant nodes into initializers, and fold their copies and reshapes."""
     graphs = list(graphs_in(top))
     outputs = {value.name for graph in graphs for value in graph.output}
     readers = Counter(name for graph in graphs for node in graph.node for name in node.input)
     tensors = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
     renamed: dict[str, str] = {}
 
-    def absorbs(graph: Any, node: Any) -> bool:
+    def try_fold(graph: Any, node: Any) -> bool:
+        """Fold `node` into an initializer if possible, and return whether it can be deleted."""
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             tensor = tensors[node.output[0]] = graph.initializer.add()
             tensor.CopyFrom(node.attribute[0].t)
@@ -92,7 +94,7 @@ def fold_constants(top: Any) -> None:
         if not node.input or not all(name in tensors for name in node.input):
             return False
         source, only_reader = node.input[0], readers[node.input[0]] == 1
-        if node.op_type != "Identity" and not (only_reader and _reshape(node, tensors)):
+        if node.op_type != "Identity" and not (only_reader and _try_reshape(node, tensors)):
             return False
         # The weight keeps its name.
         renamed[node.output[0]] = source
@@ -101,12 +103,12 @@ def fold_constants(top: Any) -> None:
         return True
 
     for graph in graphs:
-        absorbed = []
+        folded = []
         for index, node in enumerate(graph.node):
             node.input[:] = [renamed.get(name, name) for name in node.input]
-            if outputs.isdisjoint(node.output) and absorbs(graph, node):
-                absorbed.append(index)
-        for index in reversed(absorbed):
+            if outputs.isdisjoint(node.output) and try_fold(graph, node):
+                folded.append(index)
+        for index in reversed(folded):
             del graph.node[index]
     for graph in graphs:
         needed = outputs | {value.name for value in graph.input}
@@ -116,13 +118,17 @@ def fold_constants(top: Any) -> None:
 
 
 def attributes_of(node: Any) -> dict[str, Any]:
+    """Return an ONNX node's attributes as a dict."""
     value_of = imported("onnx", "onnx").helper.get_attribute_value
     return {attribute.name: value_of(attribute) for attribute in node.attribute}
 
 
-def _reshape(node: Any, tensors: dict[str, Any]) -> bool:
-    """Rearrange a node's first input in place as the node would, if that is all that it does."""
-    kind, given = node.op_type, attributes_of(node)
+def _try_reshape(node: Any, tensors: dict[str, Any]) -> bool:
+    """Apply a transpose, squeeze, unsqueeze or add-zero node to its constant input, in place.
+
+    Returns False, and changes nothing, for any other node.
+    """
+    kind, attributes = node.op_type, attributes_of(node)
     if kind not in ("Transpose", "Squeeze", "Unsqueeze", "Add"):
         return False
     convert, tensor = imported("onnx", "onnx").numpy_helper, tensors[node.input[0]]
@@ -131,9 +137,9 @@ def _reshape(node: Any, tensors: dict[str, Any]) -> bool:
         # paddle2onnx copies a tensor by adding a zero.
         return bool(others[0].size == 1 and others[0].ndim <= array.ndim and not others[0].any())
     if kind == "Transpose":
-        array = array.transpose(given.get("perm"))
+        array = array.transpose(attributes.get("perm"))
     else:
-        axes = tuple(others[0].reshape(-1).tolist() if others else given.get("axes", ()))
+        axes = tuple(others[0].reshape(-1).tolist() if others else attributes.get("axes", ()))
         array = np.expand_dims(array, axes) if kind == "Unsqueeze" else array.squeeze(axes or None)
     tensor.CopyFrom(convert.from_array(array, tensor.name))
     return True

@@ -25,7 +25,7 @@ _VALUES, _BITMAP = ".values", ".bitmap"
 
 
 class ForeignFile(ValueError):
-    """A sound safetensors file that `save` did not write."""
+    """A valid safetensors file that `save` did not write."""
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,17 @@ class PackedTensor:
     values: Array  # flat if there is a bitmap, and otherwise the whole tensor
     bitmap: Array | None = None
     layout: Layout | None = None
-    pattern: Pattern | None = None  # if the bitmap is a mask
+    pattern: Pattern | None = None  # set only if the bitmap is a mask
     kept_magnitude: float | None = None
-    spared: str | None = None  # why `sparsify` would leave it dense
+    spared: str | None = None  # why `sparsify` would leave the tensor dense
 
     def flags(self) -> Array:
+        """Return the bitmap as flat booleans, one for each element of the tensor."""
         assert self.bitmap is not None
         return bitmaps.flags_of(self.bitmap, prod(self.shape))
 
     def whole(self) -> Array:
+        """Return the dense array, with zeros where no value is stored."""
         if self.bitmap is None:
             return self.values
         out = np.empty(prod(self.shape), self.values.dtype)
@@ -56,15 +58,19 @@ class PackedTensor:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The contents of a packed file: its tensors by state-dict key, and their aliases."""
+
     entries: dict[str, PackedTensor] = field(default_factory=dict)
-    aliases: dict[str, str] = field(default_factory=dict)  # other keys of a shared tensor
+    aliases: dict[str, str] = field(default_factory=dict)  # a shared tensor's key -> its main key
 
 
 def dtype_of(array: Array) -> str:
+    """Return the name of an array's dtype, where `uint16` stands for bfloat16."""
     return "bfloat16" if array.dtype == np.uint16 else array.dtype.name
 
 
 def write(checkpoint: Checkpoint, target: Path) -> None:
+    """Write a checkpoint to `target` as a safetensors file, atomically."""
     library = imported("safetensors", "safetensors")
     tensors, records = {}, []
     for key, entry in checkpoint.entries.items():
@@ -84,13 +90,13 @@ def write(checkpoint: Checkpoint, target: Path) -> None:
 
 
 def read(path: Path) -> Checkpoint:
-    """Read and check a whole file. Memory is taken only for the bytes that it really has.
+    """Read and validate a packed file. Memory use follows its real size, not the sizes it claims.
 
     Raises:
-        ValueError: If it is foreign, truncated, damaged or too new.
+        ValueError: If the file is not from `save`, or is truncated, damaged or too new.
     """
     library = imported("safetensors", "safetensors")
-    _check_container(path)
+    _check_header(path)
     try:
         with library.safe_open(path, framework="np") as file:
             text = (file.metadata() or {}).get(_KEY)
@@ -101,7 +107,7 @@ def read(path: Path) -> Checkpoint:
             index = json.loads(text)
             if checked_int(index["version"], "version") <= VERSION:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-                return _checkpoint(index, tensors)
+                return _parse_checkpoint(index, tensors)
     except ForeignFile:
         raise
     except library.SafetensorError as error:
@@ -123,11 +129,12 @@ def read(path: Path) -> Checkpoint:
 
 
 def is_safetensors(start: bytes) -> bool:
-    """Whether a file's first bytes are a header's length and the start of its JSON."""
+    """Whether a file's first bytes look like safetensors: an 8-byte length, then JSON."""
     return start[8:10] in (b'{"', b"{}", b"{ ", b"{\n")
 
 
-def _check_container(path: Path) -> None:
+def _check_header(path: Path) -> None:
+    """Raise ValueError unless the file starts as safetensors and is as long as its header."""
     with path.open("rb") as file:
         start = file.read(10)
     if is_safetensors(start):
@@ -145,6 +152,7 @@ def _check_container(path: Path) -> None:
 
 
 def _record(key: str, entry: PackedTensor) -> dict[str, Any]:
+    """Return the JSON record that describes one tensor in the file's index."""
     layout = entry.layout
     record = {
         "key": key,
@@ -158,29 +166,37 @@ def _record(key: str, entry: PackedTensor) -> dict[str, Any]:
 
 
 def _checksum(index: dict[str, Any], tensors: dict[str, Any]) -> int:
+    """Return the CRC-32 of the index and of all the tensors' bytes."""
     crc = zlib.crc32(json.dumps(index, sort_keys=True).encode())
     for name in sorted(tensors):
         crc = zlib.crc32(tensors[name].reshape(-1).view(np.uint8), crc)
     return crc
 
 
-def _checkpoint(index: dict[str, Any], tensors: dict[str, Array]) -> Checkpoint:
-    claimed, unclaimed = index.pop("crc32"), dict(tensors)
-    entries = {_text(record["key"]): _entry(record, unclaimed) for record in index["tensors"]}
-    aliases = {alias: _text(key) for alias, key in index["aliases"].items()}
-    if unclaimed or len(entries) < len(index["tensors"]) or index["version"] < 1:
+def _parse_checkpoint(index: dict[str, Any], tensors: dict[str, Array]) -> Checkpoint:
+    """Build a checkpoint from a file's index and tensors, and validate it.
+
+    Removes the checksum from `index`.
+    """
+    stored_crc, unused = index.pop("crc32"), dict(tensors)
+    entries = {
+        _checked_str(record["key"]): _parse_entry(record, unused) for record in index["tensors"]
+    }
+    aliases = {alias: _checked_str(key) for alias, key in index["aliases"].items()}
+    if unused or len(entries) < len(index["tensors"]) or index["version"] < 1:
         raise ValueError("its index does not match its tensors")
     if not (entries.keys().isdisjoint(aliases) and set(aliases.values()) <= set(entries)):
         raise ValueError("its list of shared tensors does not match its tensors")
-    if claimed != _checksum(index, tensors):
+    if stored_crc != _checksum(index, tensors):
         raise ValueError("its checksum is wrong")
     return Checkpoint(entries, aliases)
 
 
-def _entry(record: dict[str, Any], tensors: dict[str, Array]) -> PackedTensor:
+def _parse_entry(record: dict[str, Any], tensors: dict[str, Array]) -> PackedTensor:
+    """Build and validate the entry for one index record, and remove its arrays from `tensors`."""
     key, bitmap, pattern = record["key"], None, None
     if "shape" in record:
-        shape = _sizes(record["shape"])
+        shape = _parse_sizes(record["shape"])
         values, bitmap = tensors.pop(key + _VALUES), tensors.pop(key + _BITMAP)
         if bitmap.dtype != np.uint8 or bitmap.shape != (bitmaps.bitmap_bytes(prod(shape)),):
             raise ValueError(f'"{key}" claims shape {list(shape)}, which its bitmap does not have')
@@ -189,20 +205,26 @@ def _entry(record: dict[str, Any], tensors: dict[str, Array]) -> PackedTensor:
     else:
         values = tensors.pop(key)
         shape = values.shape
-    layout = _layout(record["layout"], shape) if "layout" in record else None
+    layout = _parse_layout(record["layout"], shape) if "layout" in record else None
     if "pattern" in record:
         if bitmap is None or layout is None:
             raise ValueError(f'"{key}" has a pattern but no mask')
         pattern = from_record(record["pattern"], len(values))
         if pattern.obstacle(layout):
             raise ValueError(f'"{key}" cannot have the pattern {pattern}')
-    share, spared = record.get("kept_magnitude"), record.get("spared")
-    share = None if share is None else float(share)
-    return PackedTensor(shape, values, bitmap, layout, pattern, share, spared and _text(spared))
+    kept_magnitude, spared = record.get("kept_magnitude"), record.get("spared")
+    kept_magnitude = None if kept_magnitude is None else float(kept_magnitude)
+    return PackedTensor(
+        shape, values, bitmap, layout, pattern, kept_magnitude, spared and _checked_str(spared)
+    )
 
 
-def _layout(record: dict[str, Any], shape: tuple[int, ...]) -> Layout:
-    split, (matrices, outputs, inputs) = _sizes(record["split"]), _sizes(record["stack"])
+def _parse_layout(record: dict[str, Any], shape: tuple[int, ...]) -> Layout:
+    """Build a layout from its record, and check that the layout fits `shape`."""
+    split, (matrices, outputs, inputs) = (
+        _parse_sizes(record["split"]),
+        _parse_sizes(record["stack"]),
+    )
     order = tuple(checked_int(axis, "an axis") for axis in record["order"])
     sizes = {prod(shape), prod(split), matrices * outputs * inputs}
     if len(split) != 4 or sorted(order) != [0, 1, 2, 3] or len(sizes) > 1:
@@ -210,14 +232,16 @@ def _layout(record: dict[str, Any], shape: tuple[int, ...]) -> Layout:
     return Layout(shape, split, order, (matrices, outputs, inputs))
 
 
-def _sizes(values: Any) -> tuple[int, ...]:
+def _parse_sizes(values: Any) -> tuple[int, ...]:
+    """Return `values` as a shape. Raises unless they are one to nine positive integers."""
     sizes = tuple(checked_int(value, "a size") for value in values)
     if not 0 < len(sizes) <= 9 or min(sizes) < 1:
         raise ValueError(f"{list(sizes[:10])} is no weight's shape")
     return sizes
 
 
-def _text(value: object) -> str:
+def _checked_str(value: object) -> str:
+    """Return `value` if it is a string, and otherwise raise TypeError."""
     if not isinstance(value, str):
         raise TypeError(f"its index has a {type(value).__name__} where text belongs")
     return value

@@ -1,4 +1,4 @@
-"""The weights of packed files and of state dicts."""
+"""Reading the weights of packed files and of state dicts."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ _OPTIMIZER_STATE = re.compile(r"_(moment\d?(_max)?|velocity)_\d+$|(^|\.)master_w
 
 
 def read_packed(path: Path) -> list[StoredWeight]:
+    """Return the weights of a packed checkpoint from `save`."""
     checkpoint, found = packed_format.read(path), []
     for key, entry in checkpoint.entries.items():
         names = (key, *(alias for alias, main in checkpoint.aliases.items() if main == key))
@@ -45,26 +46,27 @@ def read_packed(path: Path) -> list[StoredWeight]:
 
 
 def read_safetensors(path: Path) -> list[StoredWeight]:
-    """A plain state dict, as PaddleNLP stores them."""
+    """Return the weights of a plain safetensors state dict, as PaddleNLP writes them."""
     listed = imported("safetensors", "safetensors").deserialize(path.read_bytes())
     arrays = {
         key: np.frombuffer(item["data"], _SAFETENSORS_DTYPES[item["dtype"]]).reshape(item["shape"])
         for key, item in sorted(listed, key=lambda pair: pair[0])
         if item["dtype"] in _SAFETENSORS_DTYPES
     }
-    return _weights(arrays, {})
+    return _weights_among(arrays, {})
 
 
 def read_pickled(path: Path) -> list[StoredWeight]:
+    """Return the weights of a pickled state dict from `paddle.save`."""
     arrays, generated = {}, {}
     for key, array, name in _arrays_in(pickles.read(path), "", set()):
         if array is not None:
             arrays[key], generated[key] = array, name
-    return _weights(arrays, generated)
+    return _weights_among(arrays, generated)
 
 
 def _arrays_in(value: Any, key: str, seen: set[int]) -> Iterator[tuple[str, Array | None, str]]:
-    """Each array with its key and the name that Paddle generated, however dicts are nested."""
+    """Yield (dotted key, array, Paddle's generated name) for each array in nested containers."""
     if isinstance(value, pickles.PickledArray):
         yield key or "(tensor)", value.array(), ""
     elif isinstance(value, tuple) and [type(item) for item in value] == [str, pickles.PickledArray]:
@@ -79,7 +81,11 @@ def _arrays_in(value: Any, key: str, seen: set[int]) -> Iterator[tuple[str, Arra
                 yield path, array, generated or str(items.get(_GENERATED_NAMES, {}).get(name, ""))
 
 
-def _weights(arrays: dict[str, Array], generated: dict[str, str]) -> list[StoredWeight]:
+def _weights_among(arrays: dict[str, Array], generated: dict[str, str]) -> list[StoredWeight]:
+    """Return the weights among a state dict's arrays, without masks or optimizer state.
+
+    A shared weight is listed once. `generated` maps keys to the names that Paddle generated.
+    """
     masks = {mask_name(key) for key in arrays}
     found: dict[tuple[str, int], StoredWeight] = {}
     for key, array in arrays.items():
@@ -89,17 +95,20 @@ def _weights(arrays: dict[str, Array], generated: dict[str, str]) -> list[Stored
         elif is_weight(array) and key not in masks and not _OPTIMIZER_STATE.search(key):
             # A shared weight is stored under each of its keys, with one generated name.
             identity = (name, hash(array.tobytes()))
-            if copied := found.get(identity):
-                found[identity] = replace(copied, names=(*copied.names, key))
+            if duplicate := found.get(identity):
+                found[identity] = replace(duplicate, names=(*duplicate.names, key))
             else:
                 found[identity] = StoredWeight.of(
-                    (key, name), array, *_guessed_use(name, array.shape)
+                    (key, name), array, *_guess_use(name, array.shape)
                 )
     return list(found.values())
 
 
-def _guessed_use(name: str, shape: tuple[int, ...]) -> tuple[tuple[Layout, ...], str | None]:
-    """A state dict does not say how a weight is used, so this goes by its name and shape."""
+def _guess_use(name: str, shape: tuple[int, ...]) -> tuple[tuple[Layout, ...], str | None]:
+    """Guess a weight's layouts, and why it is dense by default, from its name and shape.
+
+    A state dict does not record how a weight is used.
+    """
     if _RECURRENT.search(name):
         return (), "recurrent weight, by its name"
     if len(shape) == 2 and _EMBEDDING.search(name):

@@ -18,30 +18,37 @@ from .stored import StoredWeight
 
 @dataclass(frozen=True)
 class Finding:
+    """The measured sparsity and pattern of one stored weight, and whether the weight passes."""
+
     weight: StoredWeight
     sparsity: float
     pattern: str | None
-    passes: bool | None  # None if it was not checked
-    note: str | None  # why not, or what else there is to know
-    corner: Array | None
+    passes: bool | None  # None if the weight was not checked
+    note: str | None  # why the weight was not checked, or another remark
+    corner: Array | None  # the non-zero flags that the plot's close-up shows
 
 
 def examine(
     weights: list[StoredWeight], required: Pattern | None, globs: Sequence[str]
 ) -> list[Finding]:
-    """Raises ValueError for an exclusion that matches nothing."""
+    """Measure each weight, and check it against `required` unless one of `globs` excludes it.
+
+    Raises ValueError for a glob that matches no weight.
+    """
     for glob in globs:
         if not any(_matches(glob, weight) for weight in weights):
             advice = suggestion(glob, [weight.names[0] for weight in weights], "inspect FILE")
             raise ValueError(f'--exclude "{glob}" matches no weight; {advice}')
-    return [_examine(w, required, any(_matches(glob, w) for glob in globs)) for w in weights]
+    return [_examine_weight(w, required, any(_matches(glob, w) for glob in globs)) for w in weights]
 
 
 def _matches(glob: str, weight: StoredWeight) -> bool:
+    """Whether `glob` matches any name of the weight, or a layer that contains the weight."""
     return any(covers(glob, name) for name in weight.names)
 
 
-def _examine(weight: StoredWeight, required: Pattern | None, excluded: bool) -> Finding:
+def _examine_weight(weight: StoredWeight, required: Pattern | None, excluded: bool) -> Finding:
+    """Measure one weight, and check it against `required` unless it is excluded or exempt."""
     flags = weight.support()
     support = paddle.to_tensor(np.ascontiguousarray(flags), place=paddle.CPUPlace())
     sparsity = 1 - int(np.count_nonzero(flags)) / flags.size
@@ -56,10 +63,11 @@ def _examine(weight: StoredWeight, required: Pattern | None, excluded: bool) -> 
             note = exempt
         else:
             passes = all(required.fits(view) for view in views)
-            if not passes and required.follows_axes and _fits_across(required, views[0]):
+            if not passes and required.follows_axes and _fits_transposed(required, views[0]):
                 note = f"it is {required} along its outputs, not along its inputs"
     return Finding(weight, sparsity, str(pattern) if pattern else None, passes, note, corner)
 
 
-def _fits_across(pattern: Pattern, support: paddle.Tensor) -> bool:
+def _fits_transposed(pattern: Pattern, support: paddle.Tensor) -> bool:
+    """Whether the non-zeros fit `pattern` along the output axis, instead of the input axis."""
     return support.shape[1] >= 4 and pattern.fits(support.transpose([0, 2, 1]))

@@ -1,4 +1,4 @@
-"""The weights of an ONNX model, by way of Paddle's names for its operators."""
+"""Reading the weights of an ONNX model, by translating its operators to Paddle's."""
 
 from __future__ import annotations
 
@@ -32,9 +32,10 @@ _KINDS = {
 
 
 def read_onnx(path: Path) -> list[StoredWeight]:
+    """Return the weights of an ONNX file. Raises ValueError if the file is not a valid model."""
     onnx = imported("onnx", "onnx")
     try:
-        # This refuses external data that lies outside the model's folder.
+        # `onnx.load` refuses external data that lies outside the model's folder.
         model = onnx.load(str(path))
     except Exception as error:
         raise ValueError(f'"{path}" is truncated, or is not an ONNX model: {error}') from None
@@ -42,12 +43,15 @@ def read_onnx(path: Path) -> list[StoredWeight]:
         raise ValueError(f'"{path}" is truncated, or is not an ONNX model: it has no operators')
     fold_constants(model.graph)
     graphs = list(graphs_in(model.graph))
-    tensors = {t.name: _array(t) for graph in graphs for t in graph.initializer if len(t.dims) > 1}
-    operators = [_operator(node) for graph in graphs for node in graph.node]
+    tensors = {
+        t.name: _to_array(t) for graph in graphs for t in graph.initializer if len(t.dims) > 1
+    }
+    operators = [_to_operator(node) for graph in graphs for node in graph.node]
     return stored_weights(Program(operators, tensors), {})
 
 
-def _array(tensor: Any) -> Array:
+def _to_array(tensor: Any) -> Array:
+    """Convert an ONNX tensor to an array, with bfloat16 as `uint16`. Rejects an oversized shape."""
     if prod(tensor.dims) > 4 * tensor.ByteSize():
         raise ValueError(f'"{tensor.name}" claims shape {list(tensor.dims)}, beyond its data')
     array = imported("onnx", "onnx").numpy_helper.to_array(tensor)
@@ -56,12 +60,16 @@ def _array(tensor: Any) -> Array:
     return array
 
 
-def _operator(node: Any) -> Operator:
+def _to_operator(node: Any) -> Operator:
+    """Translate an ONNX node to an `Operator` with Paddle's kind, slot and attribute names."""
     kind, *slots = _KINDS.get(node.op_type, (node.op_type,))
-    given = attributes_of(node) if slots else {}
-    attributes = {"transpose_x": given.get("transA"), "transpose_y": given.get("transB")}
-    attributes["groups"] = given.get("group", 1)
+    onnx_attributes = attributes_of(node) if slots else {}
+    attributes = {
+        "transpose_x": onnx_attributes.get("transA"),
+        "transpose_y": onnx_attributes.get("transB"),
+    }
+    attributes["groups"] = onnx_attributes.get("group", 1)
     if kind == "transpose":
-        attributes["perm"] = given.get("perm", [1, 0])
+        attributes["perm"] = onnx_attributes.get("perm", [1, 0])
     inputs = {slot: [Value(name)] for slot, name in zip(slots, node.input)}
     return Operator(kind, inputs, list(map(Value, node.output)), attributes)

@@ -1,4 +1,4 @@
-"""Telling which kind of file a path names, and reading its weights."""
+"""Detecting which kind of file a path names, and reading its weights."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ Reader = Callable[[Path], list[StoredWeight]]
 
 
 def read_weights(path: Path) -> tuple[str, list[StoredWeight]]:
-    """The kind of file, and its weights.
+    """Return the kind of file that `path` names, and the file's weights.
 
     Raises:
-        OSError: If it cannot be read.
-        ValueError: If it is foreign, truncated or damaged.
+        OSError: If the file cannot be read.
+        ValueError: If the file is of an unknown kind, truncated or damaged.
     """
     kind, reader, file = _recognise(path)
     try:
@@ -30,13 +30,14 @@ def read_weights(path: Path) -> tuple[str, list[StoredWeight]]:
     except (OSError, ImportError):
         raise
     except Exception as error:
-        # The readers follow what a file says, and a damaged one can trip them anywhere.
+        # A damaged file can make a reader raise any exception. Keep those that name the file.
         if f'"{saved.prefix_of(file)}' in str(error):
             raise
         raise ValueError(f'"{file}" is damaged: {error}') from None
 
 
 def _recognise(path: Path) -> tuple[str, Reader, Path]:
+    """Return the kind of file that `path` names, its reader, and the file to give that reader."""
     prefix = saved.prefix_of(path) if path.name else path
     if not path.is_file():
         try:

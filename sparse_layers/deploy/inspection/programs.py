@@ -1,4 +1,4 @@
-"""The weights of a program, with the axes that its operators reduce over."""
+"""Reading the weights of a program, with the axes that its operators reduce over."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from .stored import StoredWeight
 
 
 def read_saved(path: Path) -> list[StoredWeight]:
+    """Return the weights of a saved Paddle program."""
     info = saved.with_suffix(saved.prefix_of(path), saved.INFO)
     # Only the old IR records the state dict's keys.
     records = pickles.read(info) if path.suffix == saved.OLD_IR and info.exists() else {}
@@ -35,7 +36,7 @@ def stored_weights(program: saved.Program, keys: dict[str, str]) -> list[StoredW
             found.append(packed)
         elif is_weight(array) and weight.uses:
             stored = StoredWeight.of(names, array, weight.layouts, weight.why_dense_by_default())
-            found.append(_masked(stored, tensors[weight.mask]) if weight.mask else stored)
+            found.append(_with_mask(stored, tensors[weight.mask]) if weight.mask else stored)
         elif is_weight(array) and sum(size > 1 for size in array.shape) > 1:
             reason = "no product or convolution reads it directly"
             found.append(StoredWeight.of(names, array, (), reason))
@@ -43,7 +44,7 @@ def stored_weights(program: saved.Program, keys: dict[str, str]) -> list[StoredW
 
 
 def kernel_weight(names: tuple[str, ...], array: Array) -> StoredWeight | None:
-    """The weight in a tensor that `accelerate` has packed, if this is one."""
+    """Unpack the weight in `array` if `accelerate` packed it, and otherwise return None."""
     if not packing.is_packed(array):
         return None
     matrices, groups = packing.unpack(array)
@@ -57,7 +58,9 @@ def kernel_weight(names: tuple[str, ...], array: Array) -> StoredWeight | None:
     )
 
 
-def _masked(weight: StoredWeight, mask: Array) -> StoredWeight:
+def _with_mask(weight: StoredWeight, mask: Array) -> StoredWeight:
+    """Return a copy of `weight` whose non-zeros and size include its run-time mask."""
+
     def support() -> Array:
         return weight.support() & support_of(mask)
 

@@ -23,11 +23,11 @@ from .probing import Usage, probe
 
 Model = TypeVar("Model", bound=nn.Layer)
 
-# With fewer zeros, a kernel can win only against a badly tuned dense one: such as Paddle's eager
-# operators on an AMD processor, which its predictor would then beat.
-_LEAST_SPARSITY = 0.4
-_LEAST_SPEEDUP = 1.05  # a narrower win may be noise
-_MOST_CHANGE = 0.01
+# With fewer zeros, a sparse kernel beats only a badly tuned dense one, such as Paddle's eager
+# operators on an AMD processor. Paddle's predictor would still be faster with the dense layer.
+_MIN_SPARSITY = 0.4
+_MIN_SPEEDUP = 1.05  # a smaller speedup may be timing noise
+_TOLERANCE = 0.01
 
 
 def accelerate(model: Model, example: Any) -> Model:
@@ -38,7 +38,7 @@ def accelerate(model: Model, example: Any) -> Model:
 
     Args:
         model: A float32 model on the CPU whose weights hold zeros, with or without masks. It is
-            left as it is.
+            not changed.
         example: What the model is called with, in the sizes that it will serve: a tensor or array,
             a tuple or list of arguments, or a dict of keywords.
 
@@ -62,11 +62,13 @@ def accelerate(model: Model, example: Any) -> Model:
         weight: replace(entry, pattern=patterns.get((entry.name, entry.weight)), speedup=None)
         for weight, entry in zip(list_weights(list_layers(fast)), unpacked)
     }
-    reasons = {weight: _why_hopeless(weight, entry) for weight, entry in entries.items()}
-    hopeful = {layer for weight in entries if not reasons[weight] for layer in _layers_of(weight)}
-    usages = probe(fast, example, hopeful)
+    reasons = {weight: _why_ineligible(weight, entry) for weight, entry in entries.items()}
+    eligible = {layer for weight in entries if not reasons[weight] for layer in _layers_of(weight)}
+    usages = probe(fast, example, eligible)
     for weight in entries:
-        reasons[weight] = reasons[weight] or _why_untimable([usages[s] for s in _layers_of(weight)])
+        reasons[weight] = reasons[weight] or _why_dense_after_probe(
+            [usages[s] for s in _layers_of(weight)]
+        )
     if all(reasons.values()):
         counts = Counter(reasons.values()).most_common()
         listed = "; ".join(f"{reason} ({count})" for reason, count in counts)
@@ -80,7 +82,9 @@ def accelerate(model: Model, example: Any) -> Model:
     choices = []
     for weight in list(entries):
         entry, reason = entries.pop(weight), reasons.pop(weight)
-        choices.append(_choose(weight, replace(entry, kernel="dense", reason=reason), usages))
+        choices.append(
+            _choose_kernel(weight, replace(entry, kernel="dense", reason=reason), usages)
+        )
     if "sparse" in choices:
         _check_outputs(fast, example, expected)
         fast.register_forward_post_hook(fuse_traced)
@@ -93,6 +97,7 @@ def accelerate(model: Model, example: Any) -> Model:
 
 
 def _check_on_cpu(model: nn.Layer) -> None:
+    """Raise ValueError unless the model's parameters and the current device are on the CPU."""
     places = [str(p.place) for p in model.parameters() if not p.place.is_cpu_place()]
     if places or paddle.get_device() != "cpu":
         found = f"the model is on {places[0]}" if places else f"the device is {paddle.get_device()}"
@@ -103,7 +108,10 @@ def _check_on_cpu(model: nn.Layer) -> None:
 
 
 def _check_outputs(fast: nn.Layer, example: Any, expected: list[Array]) -> None:
-    """Probing cannot see every way to a weight, such as `self.parameters()`."""
+    """Raise ValueError if the converted model fails on the example, or its outputs changed.
+
+    Probing misses some ways to read a weight, such as `self.parameters()`.
+    """
     problem = (
         "the model does not work once its weights are packed, as happens if forward reaches them "
         "through parameters(); read them as layer.weight instead, which keeps that layer dense"
@@ -113,46 +121,52 @@ def _check_outputs(fast: nn.Layer, example: Any, expected: list[Array]) -> None:
     except ValueError as error:
         raise ValueError(f"{problem}. It raised {error.__cause__!r}") from error
     for old, new in zip(expected, actual):
-        # Loosely, and floats alone, since rounding can turn an argmax or a threshold.
+        # Compare only floats, and loosely, because rounding can flip an argmax or a threshold.
         if old.dtype.kind == "f" and old.shape == new.shape and old.size:
-            close = np.isclose(new, old, _MOST_CHANGE, _MOST_CHANGE * largest(old) / 10, True)
+            close = np.isclose(new, old, _TOLERANCE, _TOLERANCE * largest(old) / 10, True)
             if close.mean() < 0.5:
                 raise ValueError(f"{problem}. Its outputs on the example changed")
 
 
 def _layers_of(weight: Weight) -> list[nn.Layer]:
+    """Return the distinct layers that use `weight`."""
     return list(dict.fromkeys(use.owner.layer for use in weight.uses))
 
 
-def _why_hopeless(weight: Weight, entry: LayerReport) -> str | None:
+def _why_ineligible(weight: Weight, entry: LayerReport) -> str | None:
+    """Return why a weight's layers or low sparsity rule out a sparse kernel, or None."""
     for use in weight.uses:
         if reason := layers.why_unconvertible(use.owner.layer, use.attribute):
             return reason if use is weight.main_use else f"shared with {use.owner}"
-    if entry.sparsity < _LEAST_SPARSITY:
-        return f"under {_LEAST_SPARSITY:.0%} zeros"
+    if entry.sparsity < _MIN_SPARSITY:
+        return f"under {_MIN_SPARSITY:.0%} zeros"
     return None
 
 
-def _why_untimable(usages: list[Usage]) -> str | None:
+def _why_dense_after_probe(usages: list[Usage]) -> str | None:
+    """Return why a weight must stay dense, given how the example used its layers, or None."""
     if any(usage.read_outside for usage in usages):
         return "the model reads its weight outside the layer"
     return None if any(usage.shapes for usage in usages) else "did not run on the example"
 
 
-def _choose(weight: Weight, entry: LayerReport, usages: dict[nn.Layer, Usage]) -> str | None:
-    """Convert the layers of one weight if that pays, and leave the outcome for the report."""
+def _choose_kernel(weight: Weight, entry: LayerReport, usages: dict[nn.Layer, Usage]) -> str | None:
+    """Time a weight's sparse kernel, convert its layers if that is faster, and record the choice.
+
+    A weight whose `entry` already has a reason stays dense, untimed. Returns "sparse" or "dense".
+    """
     check = None
     if entry.reason is None:
-        sharing = _layers_of(weight)
-        packed = layers.pack_weight(sharing[0])
-        layer = max(sharing, key=lambda one: sum(usages[one].shapes.values()))
+        owners = _layers_of(weight)
+        packed = layers.pack_weight(owners[0])
+        layer = max(owners, key=lambda owner: sum(usages[owner].shapes.values()))
         kernel = layers.kernel_for(layer)
         ratio = timing.speedup(
             layer.forward, lambda x: kernel.run(x, packed, layer.bias), usages[layer].shapes
         )
-        if ratio >= _LEAST_SPEEDUP:
-            for one in sharing:
-                layers.convert(one, packed)
+        if ratio >= _MIN_SPEEDUP:
+            for owner in owners:
+                layers.convert(owner, packed)
             entry, check = replace(entry, kernel="sparse", speedup=ratio), layers.damage
         else:
             entry = replace(entry, speedup=ratio, reason="the sparse kernel is no faster")

@@ -1,7 +1,7 @@
 """Compiling the operator against the installed Paddle, once, and loading it.
 
 Paddle's `cpp_extension.load` would take seconds in every process, needs the compiler even when its
-cache is warm, and does not survive two processes that start together.
+cache is warm, and fails when two processes start together.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _loading = threading.Lock()
 
 
 def load_kernels() -> None:
-    """Make the sparse CPU kernels known to Paddle in this process.
+    """Register the sparse CPU kernels with Paddle in this process.
 
     Call it before opening a program that was saved from `accelerate`'s result. The first call on a
     machine compiles the kernels, into `$SPARSE_LAYERS_CACHE` or else `~/.cache/sparse_layers`.
@@ -55,11 +55,12 @@ def load_kernels() -> None:
 
 @functools.cache
 def _load() -> None:
+    """Load the kernel library, and build it first if it is missing or damaged."""
     if sys.platform == "win32":
         raise RuntimeError("the sparse CPU kernels do not build on Windows; use Linux or WSL")
     library = library_path()
-    if not _is_whole(library):
-        _build_once(library, _compiler())
+    if not _is_intact(library):
+        _build_once(library, _find_compiler())
     try:
         custom.load_operators(library)
     except Exception as error:
@@ -67,7 +68,7 @@ def _load() -> None:
 
 
 def library_path() -> Path:
-    """Where the build for these sources and this Paddle belongs. Any compiler's will do."""
+    """Return the library's cache path for these sources and this Paddle, whatever the compiler."""
     digest = hashlib.sha256(repr((_FLAGS, custom.build_identity(), platform.libc_ver())).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
@@ -77,13 +78,17 @@ def library_path() -> Path:
     return Path(os.path.abspath(os.path.expanduser(folder))) / name
 
 
-def _is_whole(library: Path) -> bool:
-    """A build ends in its own digest, since loading a truncated one would kill the process."""
+def _is_intact(library: Path) -> bool:
+    """Whether the library exists and ends with the SHA-256 digest of its other bytes.
+
+    Loading a truncated library would crash the process.
+    """
     data = library.read_bytes() if library.is_file() else b""
     return hashlib.sha256(data[:-32]).digest() == data[-32:]
 
 
-def _compiler() -> list[str]:
+def _find_compiler() -> list[str]:
+    """Return the C++ compiler command: `$CXX`, or else the first common compiler on the path."""
     chosen = shlex.split(os.environ.get("CXX", ""))
     for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
         if shutil.which(command[0]):
@@ -93,11 +98,14 @@ def _compiler() -> list[str]:
 
 
 def _build_once(library: Path, compiler: list[str]) -> None:
+    """Build the library under a file lock, unless another process has built it meanwhile."""
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with _locked(library.with_suffix(".lock")):
-            if not _is_whole(library):
-                _say(f"building the sparse CPU kernels into {library.parent}, once; about 30 s")
+            if not _is_intact(library):
+                _print_status(
+                    f"building the sparse CPU kernels into {library.parent}, once; about 30 s"
+                )
                 _build(library, compiler)
     except OSError as error:
         raise RuntimeError(
@@ -107,21 +115,24 @@ def _build_once(library: Path, compiler: list[str]) -> None:
 
 
 def _build(library: Path, compiler: list[str]) -> None:
-    # The finished file appears in one step, so a killed build leaves no half of one.
+    """Compile and link the sources, append the digest, and move the result to `library`."""
+    # The finished file is renamed atomically, so a killed build leaves no partial library.
     with tempfile.TemporaryDirectory(dir=library.parent, prefix="building-") as folder:
         headers = [f"-I{path}" for path in custom.header_folders()]
 
-        def compiled(source: Path) -> str:
+        def compile_source(source: Path) -> str:
             target = str(Path(folder, f"{source.stem}.o"))
-            _run([*compiler, *_FLAGS, *headers, "-c", str(source), "-o", target])
+            _run_compiler([*compiler, *_FLAGS, *headers, "-c", str(source), "-o", target])
             return target
 
         with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-            objects = list(pool.map(compiled, sorted(SOURCES.glob("*.cc"))))
-        # Paddle's own OpenMP runtime, where it has one, so that its thread count is ours too.
+            objects = list(pool.map(compile_source, sorted(SOURCES.glob("*.cc"))))
+        # Link Paddle's OpenMP runtime if it has one, so that the kernels use its thread count.
         openmp = [str(path) for path in custom.openmp_libraries()] or _OPENMP
         built = Path(folder, library.name)
-        _run([*compiler, "-shared", *objects, *openmp, str(custom.core_library()), f"-o{built}"])
+        _run_compiler(
+            [*compiler, "-shared", *objects, *openmp, str(custom.core_library()), f"-o{built}"]
+        )
         with built.open("r+b") as file:
             file.write(hashlib.sha256(file.read()).digest())
             file.flush()
@@ -129,7 +140,8 @@ def _build(library: Path, compiler: list[str]) -> None:
         built.replace(library)
 
 
-def _run(command: list[str]) -> None:
+def _run_compiler(command: list[str]) -> None:
+    """Run a compiler command, and raise RuntimeError with its error output if it fails."""
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise RuntimeError(
@@ -140,16 +152,18 @@ def _run(command: list[str]) -> None:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
+    """Hold an exclusive lock on the file at `path`, waiting for other processes if necessary."""
     import fcntl  # absent on Windows, where the rest of the library works
 
     with path.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            _say("waiting for another process to build the sparse CPU kernels")
+            _print_status("waiting for another process to build the sparse CPU kernels")
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
 
-def _say(message: str) -> None:
+def _print_status(message: str) -> None:
+    """Print a progress message to stderr."""
     print(f"sparse_layers: {message}", file=sys.stderr, flush=True)

@@ -1,6 +1,6 @@
-"""Folding what follows a sparse layer into its operator, as a program is saved.
+"""Fusing the operators that follow a sparse layer into its operator, while a program is saved.
 
-This reads the program itself, so it holds for any Python that built it. An eager model is not
+Fusion reads the traced program, so it works whatever Python code built that. An eager model is not
 fused: one example cannot show what else would read a layer's output on another input.
 """
 
@@ -31,15 +31,21 @@ _ACTIVATIONS = {
 
 @dataclass
 class _Chain:
-    """A product's arguments, with those of the operators that it has taken in, up to `last`."""
+    """A sparse product and the operators fused into it.
+
+    `values` holds the fused operator's arguments, and `last` is the last operator in the chain.
+    """
 
     values: dict[str, Any]
     last: Operator
 
-    def take(self, op: Operator) -> bool:
-        """Take `op` in, if the operator can do that next: norm, then sum, then activation."""
-        values, own = self.values, self.last.outputs[0].live
-        if _is_idle_dropout(op):
+    def try_fuse(self, op: Operator) -> bool:
+        """Fuse `op` into the chain if possible, and return whether it was fused.
+
+        The kernel applies a batch norm, a residual add and an activation, in that order only.
+        """
+        values, output = self.values, self.last.outputs[0].live
+        if _is_identity_dropout(op):
             pass
         elif values["activation"] != "none":
             return False
@@ -50,8 +56,8 @@ class _Chain:
             return False
         elif op.kind == "add" and not op.overwrites:
             x, y = _input(op, "x"), _input(op, "y")
-            other = y if key_of(x) == key_of(own) else x
-            if (tuple(other.shape), other.dtype) != (tuple(own.shape), own.dtype):
+            other = y if key_of(x) == key_of(output) else x
+            if (tuple(other.shape), other.dtype) != (tuple(output.shape), output.dtype):
                 return False
             values["residual"] = other
         elif _is_frozen_norm(op) and values["mean"] is None and self._is_along_outputs(op):
@@ -64,17 +70,21 @@ class _Chain:
         return True
 
     def _is_along_outputs(self, norm: Operator) -> bool:
-        own = self.last.outputs[0]
+        """Whether `norm` normalises the chain's output along its channel axis."""
+        output = self.last.outputs[0]
         last = norm.attributes["data_format"].endswith("C")
-        same_axis = last == self.values["channels_last"] or len(own.shape) == 2
-        return same_axis and norm.keys("x") == [own.key]
+        same_axis = last == self.values["channels_last"] or len(output.shape) == 2
+        return same_axis and norm.keys("x") == [output.key]
 
 
 @paddle.jit.not_to_static
 @_paddle.hidden_from_sot
 def fuse_traced(model: nn.Layer, inputs: object, outputs: Any) -> Any:
-    """A forward post-hook for the whole model."""
-    # Only `jit.save` prunes the operators that were taken in; `to_static` would run them as well.
+    """Fuse norms, residual adds and activations into the sparse products of a traced program.
+
+    This is a forward post-hook for the whole model. It acts only during `paddle.jit.save`.
+    """
+    # Only `jit.save` removes the operators that were fused; `to_static` would run them as well.
     if not _paddle.is_saving():
         return None
     readers = rewriting.readers()
@@ -93,27 +103,31 @@ def fuse_traced(model: nn.Layer, inputs: object, outputs: Any) -> Any:
 
 
 def _chains(ops: list[Operator], readers: Counter[Hashable]) -> list[_Chain]:
-    """The products that can take something in, in the order in which they end."""
-    growing: dict[Hashable, _Chain] = {}  # by the value that each now ends in
-    ends: dict[int, _Chain] = {}
+    """Return the chains that fuse at least one operator, ordered by their last operator."""
+    open_chains: dict[Hashable, _Chain] = {}  # keyed by each chain's current output
+    fused: dict[int, _Chain] = {}
     for op in ops:
         keys = [value.key for value in op.operands()]
-        waiting = [growing.pop(key) for key in keys if key in growing and readers[key] == 1]
-        # Of two products that meet in a sum, one takes it, and the other is its residual.
-        chain = next((chain for chain in waiting if chain.take(op)), None)
+        candidates = [
+            open_chains.pop(key) for key in keys if key in open_chains and readers[key] == 1
+        ]
+        # If two products are added, one fuses the add, and the other becomes its residual.
+        chain = next((chain for chain in candidates if chain.try_fuse(op)), None)
         if chain is not None:
-            ends.pop(id(chain), None)
-            ends[id(chain)] = chain
+            fused.pop(id(chain), None)
+            fused[id(chain)] = chain
         elif op.overwrites and not _is_frozen_norm(op):
-            growing.clear()  # a product moves down to its last operator, and must not pass this
+            # A fused product runs at its last operator, so it must not cross an in-place write.
+            open_chains.clear()
         elif op.kind == product.KIND:
-            chain = _Chain(_values_of(op), op)
+            chain = _Chain(_arguments_of(op), op)
         if chain is not None:
-            growing[op.outputs[0].key] = chain
-    return list(ends.values())
+            open_chains[op.outputs[0].key] = chain
+    return list(fused.values())
 
 
-def _values_of(op: Operator) -> dict[str, Any]:
+def _arguments_of(op: Operator) -> dict[str, Any]:
+    """Return a sparse product's inputs and attributes, keyed by their short names."""
     inputs = {
         product.short_name(slot): _input(op, slot.lower(), str(position))
         for position, slot in enumerate(product.INPUTS)
@@ -122,17 +136,23 @@ def _values_of(op: Operator) -> dict[str, Any]:
 
 
 def _input(op: Operator, *slots: str) -> Any:
-    """Paddle's value in the first of these slots that is in use, if one is."""
+    """Return Paddle's value in the first of `slots` that `op` has, or None."""
     return next((op.inputs[slot][0].live for slot in slots if slot in op.inputs), None)
 
 
-def _is_idle_dropout(op: Operator) -> bool:
-    given = op.attributes
-    return op.kind == "dropout" and given["is_test"] and given["mode"] == "upscale_in_train"
+def _is_identity_dropout(op: Operator) -> bool:
+    """Whether `op` is a dropout that returns its input unchanged, as in inference."""
+    attributes = op.attributes
+    return (
+        op.kind == "dropout" and attributes["is_test"] and attributes["mode"] == "upscale_in_train"
+    )
 
 
 def _is_frozen_norm(op: Operator) -> bool:
+    """Whether `op` is a batch norm that uses its stored statistics, not the batch's."""
     if op.kind != "batch_norm":
         return False
-    given = op.attributes
-    return given["use_global_stats"] or (given["is_test"] and not given["trainable_statistics"])
+    attributes = op.attributes
+    return attributes["use_global_stats"] or (
+        attributes["is_test"] and not attributes["trainable_statistics"]
+    )

@@ -19,7 +19,10 @@ _CONVERTIBLE: tuple[type[nn.Layer], ...] = (nn.Linear, nn.Conv2D, *_paddle.torch
 
 
 class Kernel:
-    """All that a sparse layer needs but its tensors. No dataclass: SOT cannot call its methods."""
+    """The settings of a sparse layer's operator: everything except its tensors.
+
+    This is not a dataclass, because Paddle's SOT tracer cannot call the methods of one.
+    """
 
     def __init__(self, attributes: dict[str, Any], border: dict[str, Any] | None) -> None:
         self.attributes = attributes
@@ -28,12 +31,13 @@ class Kernel:
     @paddle.jit.not_to_static
     @_paddle.hidden_from_sot
     def run(self, x: Any, packed: Any, bias: Any) -> Any:
+        """Run the sparse operator on `x` with a packed weight and an optional bias."""
         if not (_paddle.is_eager(x) or is_value(x)):
             raise TypeError(f"a sparse layer's input must be a tensor, got {type(x).__name__}")
         if self.border:
             x = nn.functional.pad(x, **self.border)
         if _paddle.is_eager(x) and bias is None and x.stop_gradient and paddle.is_grad_enabled():
-            # Otherwise nothing would ask for a gradient, and `backward` would pass in silence.
+            # Make one input need a gradient, so that `backward` raises instead of doing nothing.
             x = x.detach()
             x.stop_gradient = False
         values = {"x": x, "packed": packed, "bias": bias, **self.attributes, **product.UNFUSED}
@@ -41,7 +45,10 @@ class Kernel:
 
 
 class Packed(nn.Layer):
-    """The first base of a converted layer's class; the second is the class that it had."""
+    """A layer that runs on a packed weight.
+
+    A converted layer's class has two bases: this class first, and then the layer's original class.
+    """
 
     def forward(self, x: Tensor | None = None, input: Tensor | None = None) -> Tensor:
         # Conv2D names its argument `x`, and Linear `input`.
@@ -60,21 +67,23 @@ class Packed(nn.Layer):
         return super().__getattr__(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Pickle cannot find the class by its name.
+        # The class is created at run time, so pickle cannot find it by name.
         return _blank, (type(self).__bases__[1],), vars(self)
 
 
 def _packed_class(dense: type[nn.Layer]) -> type[nn.Layer]:
+    """Create the class of a converted layer, from `Packed` and the original class `dense`."""
     return type(f"Packed{dense.__name__}", (Packed, dense), {})
 
 
 def _blank(dense: type[nn.Layer]) -> nn.Layer:
+    """Load the kernels, and return an empty packed layer for unpickling. Pickles name this."""
     load_kernels()
     return object.__new__(_packed_class(dense))
 
 
 def why_unconvertible(layer: nn.Layer, attribute: str) -> str | None:
-    """Say why no kernel can stand in for this layer, if none can."""
+    """Return why no sparse kernel can replace this layer, or None if one can."""
     base = next((cls for cls in _CONVERTIBLE if isinstance(layer, cls)), None)
     if base is None or attribute != "weight":
         return "only Linear and Conv2D have sparse kernels"
@@ -86,11 +95,13 @@ def why_unconvertible(layer: nn.Layer, attribute: str) -> str | None:
 
 
 def pack_weight(layer: nn.Layer) -> Tensor:
+    """Return a layer's weight in the kernels' packed format, as a `uint8` tensor."""
     matrices = layouts_of(layer)["weight"].to_matrices(layer.weight.detach()).numpy()
     return paddle.to_tensor(packing.pack(matrices, _groups(layer)))
 
 
 def kernel_for(layer: nn.Layer) -> Kernel:
+    """Return a `Kernel` with the sizes and convolution settings of a dense layer."""
     _, rows, channels = layouts_of(layer)["weight"].stack
     sizes = {"inputs": _groups(layer) * channels, "outputs": _groups(layer) * rows}
     if not isinstance(layer, nn.Conv2D):
@@ -103,7 +114,10 @@ def kernel_for(layer: nn.Layer) -> Kernel:
 
 
 def convert(layer: nn.Layer, packed: Tensor) -> None:
-    """In place, so that the layer keeps its hooks, its attributes and every reference to it."""
+    """Convert a dense layer to one that runs on the weight `packed`.
+
+    The change is in place, so the layer keeps its hooks, its attributes and every reference to it.
+    """
     layer._sparse_kernel = kernel_for(layer)
     del layer.weight
     layer.register_buffer(_PACKED, packed)
@@ -111,11 +125,12 @@ def convert(layer: nn.Layer, packed: Tensor) -> None:
 
 
 def damage(layer: nn.Layer) -> str | None:
-    """Say what is wrong with a converted layer's packed weight, if anything is."""
+    """Return a message if a converted layer's packed weight is damaged, and otherwise None."""
     packed = getattr(layer, _PACKED)
     intact = packed.dtype == paddle.uint8 and packing.is_intact(packed.numpy())
     return None if intact else "the packed weight is damaged"
 
 
 def _groups(layer: nn.Layer) -> int:
+    """Return the number of groups of a Conv2D, or 1 for any other layer."""
     return _paddle.conv_groups(layer) if isinstance(layer, nn.Conv2D) else 1

@@ -26,7 +26,7 @@ def pack(matrices: Array, groups: int) -> Array:
     by_group = matrices.reshape(groups, taps, rows, channels).swapaxes(1, 2)
     width = _block_width(np.count_nonzero(matrices) / matrices.size)
     panels = [
-        b"".join(_slices(group[row : row + _PANEL_ROWS].reshape(-1, taps * channels), width))
+        b"".join(_encode_slices(group[row : row + _PANEL_ROWS].reshape(-1, taps * channels), width))
         for group in by_group
         for row in range(0, rows, _PANEL_ROWS)
     ]
@@ -40,11 +40,12 @@ def pack(matrices: Array, groups: int) -> Array:
 
 
 def is_packed(array: Array) -> bool:
+    """Whether `array` is a byte vector that starts with a packed weight's signature."""
     return array.dtype == np.uint8 and array.ndim == 1 and array[:8].tobytes() == _MAGIC
 
 
 def is_intact(packed: Array) -> bool:
-    """Whether the signature and both checksums of these bytes are right."""
+    """Whether the signature and both checksums of a packed weight are right."""
     data = packed.tobytes()
     if len(data) < _LINE or len(data) % 8 or not data.startswith(_MAGIC):
         return False
@@ -55,7 +56,7 @@ def is_intact(packed: Array) -> bool:
 
 
 def unpack(packed: Array) -> tuple[Array, int]:
-    """Undo `pack`: return the matrices and the number of groups."""
+    """Return the matrices and the number of groups of a packed weight. The inverse of `pack`."""
     if not is_intact(packed):
         raise ValueError("a weight that is packed for the sparse kernels is damaged")
     data = packed.tobytes()
@@ -75,48 +76,57 @@ def unpack(packed: Array) -> tuple[Array, int]:
 
 
 def _read_panel(data: bytes, out: Array) -> None:
-    at = 0
-    while at < len(data):
-        first, count, _, windowed = np.frombuffer(data, "<u4", 4, at).tolist()
-        rows = np.frombuffer(data, np.uint8, _LANES, at + 16)
-        parts = np.frombuffer(data, _WINDOW if windowed else _STEP, count, at + 16 + _LANES)
-        at += 16 + _LANES + parts.nbytes
+    """Decode the slices of one panel, and write their non-zeros into the dense matrix `out`."""
+    offset = 0
+    while offset < len(data):
+        first, count, _, windowed = np.frombuffer(data, "<u4", 4, offset).tolist()
+        rows = np.frombuffer(data, np.uint8, _LANES, offset + 16)
+        parts = np.frombuffer(data, _WINDOW if windowed else _STEP, count, offset + 16 + _LANES)
+        offset += 16 + _LANES + parts.nbytes
         columns, values = parts["columns"].astype(np.int64), parts["values"]
         if windowed:
             columns = columns[:, None] >> np.arange(0, 32, 4)[:, None] & 15
             columns += _WINDOW_COLUMNS * np.arange(count)[:, None, None]
-        real = values != 0
-        out[np.broadcast_to(rows, real.shape)[real], first + columns[real]] = values[real]
+        nonzero = values != 0
+        out[np.broadcast_to(rows, nonzero.shape)[nonzero], first + columns[nonzero]] = values[
+            nonzero
+        ]
 
 
 def _block_width(density: float) -> int:
-    """Columns in a block.
+    """Return the number of columns in a block, for a weight of this density.
 
     A narrow block keeps its activations in the first-level cache. A wide one loads and stores each
-    row's sums less often, which counts for more when rows are short.
+    row's sums less often, which matters more when rows have few non-zeros.
     """
     return 16 * round(2.8 / max(density, 0.03) ** 0.5)
 
 
-def _slices(panel: Array, width: int) -> Iterator[bytes]:
+def _encode_slices(panel: Array, width: int) -> Iterator[bytes]:
+    """Yield the bytes of a panel's slices: up to 16 rows each, in blocks of `width` columns."""
     for first in range(0, panel.shape[1], width):
         block = panel[:, first : first + width]
         block = np.pad(block, ((0, -len(block) % _LANES), (0, 0)))
         counts = np.count_nonzero(block, axis=1)
-        # Rows of like length share a slice, so that few zeros are needed to even them out.
+        # Rows with similar non-zero counts share a slice, so that little padding is needed.
         order = np.argsort(-counts, kind="stable").astype(np.uint8)
         block, counts = block[order], counts[order]
         windowed = _suits_windows(block[counts > 0])
-        parts = _windows(block) if windowed else _steps(block, counts[0])
+        parts = _encode_windows(block) if windowed else _encode_steps(block, counts[0])
         for lane in range(0, np.count_nonzero(counts), _LANES):
-            own = slice(lane, lane + _LANES)
+            slice_rows = slice(lane, lane + _LANES)
             used = parts[lane // _LANES, : None if windowed else counts[lane]]
-            fields = np.array([first, len(used), np.count_nonzero(counts[own]), windowed], "<u4")
-            yield fields.tobytes() + order[own].tobytes() + used.tobytes()
+            fields = np.array(
+                [first, len(used), np.count_nonzero(counts[slice_rows]), windowed], "<u4"
+            )
+            yield fields.tobytes() + order[slice_rows].tobytes() + used.tobytes()
 
 
-def _steps(block: Array, longest: int) -> Array:
-    """`[slices, longest]` steps. A row that has run out of non-zeros goes on with zeros."""
+def _encode_steps(block: Array, longest: int) -> Array:
+    """Encode a block as `[slices, longest]` steps, each with one non-zero from each of 16 rows.
+
+    A row with fewer than `longest` non-zeros is padded with zeros.
+    """
     by_slice = block.reshape(-1, _LANES, block.shape[1])
     columns = np.argsort(by_slice == 0, axis=2, kind="stable")[..., :longest]
     steps = np.empty((len(by_slice), longest), _STEP)
@@ -133,8 +143,8 @@ def _suits_windows(rows: Array) -> bool:
     return bool(counts.max() == 4 and counts.mean() > 3.6)
 
 
-def _windows(block: Array) -> Array:
-    """`[slices, windows]` windows."""
+def _encode_windows(block: Array) -> Array:
+    """Encode a block as `[slices, windows]` windows, each with 8 of 16 columns for 16 rows."""
     by_window = block.reshape(len(block) // _LANES, _LANES, -1, _WINDOW_COLUMNS).swapaxes(1, 2)
     halves = (by_window == 0).reshape(*by_window.shape[:3], 2, 8)
     columns: Array = np.argsort(halves, axis=4, kind="stable")[..., :4] + np.array([[0], [8]])
@@ -146,10 +156,12 @@ def _windows(block: Array) -> Array:
 
 
 def _checksum(data: bytes) -> int:
+    """Return the sum of the 64-bit words of `data`, modulo 2^64."""
     return int(np.frombuffer(data, "<u8").sum(dtype=np.uint64))
 
 
 def _word(value: int) -> bytes:
+    """Encode `value`, modulo 2^64, as eight little-endian bytes."""
     return (value % 2**64).to_bytes(8, "little")
 
 

@@ -1,4 +1,4 @@
-"""Watching how a model uses its layers on an example."""
+"""Recording how a model uses its layers on an example."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ...model.interception import intercepting
 
 @dataclass
 class Usage:
-    """How often a layer ran on each shape, and whether anything else read its weight."""
+    """How often a layer ran on each input shape, and whether anything else read its weight."""
 
     shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)
     read_outside: bool = False
@@ -37,13 +37,13 @@ def probe(model: nn.Layer, example: Any, layers: Iterable[nn.Layer]) -> dict[nn.
 
     with ExitStack() as stack, intercepting(usages, record):
         for layer, usage in usages.items():
-            stack.enter_context(_noting_reads(layer, usage))
+            stack.enter_context(_tracking_weight_reads(layer, usage))
         call(model, example)
     return usages
 
 
 @contextmanager
-def _noting_reads(layer: nn.Layer, usage: Usage) -> Iterator[None]:
+def _tracking_weight_reads(layer: nn.Layer, usage: Usage) -> Iterator[None]:
     """Inside the block, set `usage.read_outside` whenever `layer.weight` is read."""
 
     class Parameters(OrderedDict[str, Any]):

@@ -1,4 +1,4 @@
-"""The custom operator of `csrc/operator.cc`, as Python sees it."""
+"""The name, inputs and attributes of the custom operator in `csrc/operator.cc`."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ UNFUSED = {"epsilon": 0.0, "activation": "none"}
 
 
 def short_name(slot: str) -> str:
+    """Return an input slot's name in lower case, without Paddle's suffix for optional inputs."""
     return slot.removesuffix(custom.OPTIONAL).lower()
 
 
 def arguments(values: Mapping[str, Any]) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """The kind, inputs and attributes of a call, from values under their short names."""
+    """Return the kind, inputs and attributes of an operator call, from values by short name."""
     inputs = {slot: values.get(short_name(slot)) for slot in INPUTS}
     return KIND, inputs, {name: values[name] for name in ATTRIBUTES}

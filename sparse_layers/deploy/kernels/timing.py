@@ -1,4 +1,4 @@
-"""Racing a sparse kernel against Paddle's dense operator."""
+"""Timing a sparse kernel against Paddle's dense operator."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from paddle import Tensor
 
 Forward = Callable[[Tensor], object]
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 7, 51
-_SECONDS = 0.05  # for each layer, unless the fewest rounds take longer
+_MIN_ROUNDS, _MAX_ROUNDS = 7, 51
+_SECONDS = 0.05  # for each layer, unless the minimum number of rounds takes longer
 
 
 def speedup(dense: Forward, sparse: Forward, shapes: Mapping[tuple[int, ...], int]) -> float:
-    """The ratio of dense to sparse time, for inputs that come so often in each shape.
+    """Return dense time divided by sparse time. `shapes` maps each input shape to its call count.
 
-    Each side counts with its best round, since a busy core can stall most rounds of a short race.
+    The fastest round of each is used, because a busy core can stall most rounds of a short timing.
     """
     inputs = [(paddle.ones(shape, "float32"), calls) for shape, calls in shapes.items()]
 
@@ -33,7 +33,7 @@ def speedup(dense: Forward, sparse: Forward, shapes: Mapping[tuple[int, ...], in
     with paddle.no_grad():
         seconds(dense), seconds(sparse)  # the first calls allocate
         end = time.perf_counter() + _SECONDS
-        while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else _FEWEST_ROUNDS):
+        while len(rounds) < (_MAX_ROUNDS if time.perf_counter() < end else _MIN_ROUNDS):
             rounds.append((seconds(dense), seconds(sparse)))
     dense_times, sparse_times = zip(*rounds)
     return min(dense_times) / min(sparse_times)

@@ -3,7 +3,8 @@
 SPARSE_LAYERS_INLINE Floats at_least(Floats x, float low) { return x < low ? splat(low) : x; }
 SPARSE_LAYERS_INLINE Floats at_most(Floats x, float high) { return x > high ? splat(high) : x; }
 
-// As 2^n * e^r, with |r| <= ln(2) / 2 and e^r from its series. The relative error is under 3e-7.
+// Returns e^x as 2^n * e^r, with |r| <= ln(2) / 2 and e^r from its Taylor series. The relative
+// error is under 3e-7.
 SPARSE_LAYERS_INLINE Floats exponential(Floats x) {
   constexpr float kRounder = 12582912;  // 1.5 * 2^23: a sum with it holds n in its lowest bits
   x = at_most(at_least(x, -60), 60);    // so that no later product is subnormal, which is slow
@@ -43,7 +44,7 @@ SPARSE_LAYERS_INLINE Floats activated(Floats x) {
   }
 }
 
-// Calls Job<activation>::run, so that its loops hold no choice.
+// Calls Job<activation>::run, so that its loops do not branch on the activation.
 template <template <Activation> class Job, typename... Arguments>
 void specialised(Activation activation, const Arguments&... arguments) {
   switch (activation) {

@@ -1,9 +1,9 @@
 // The work of one task. Each path includes this file once, inside a namespace of its own that
-// defines kWidth, the floats in a vector, and kAccumulators, the registers to spare for sums.
+// defines kWidth, the floats in a vector, and kAccumulators, the registers available for sums.
 
 constexpr int kTileVectors = std::min(8, kTileTokens / kWidth);
 
-// clang-format off: each builds on those before it
+// clang-format off: each header depends on the earlier ones
 #include "vectors.h"
 #include "activations.h"
 #include "tile_in.h"
@@ -12,6 +12,7 @@ constexpr int kTileVectors = std::min(8, kTileTokens / kWidth);
 #include "multiply_token.h"
 // clang-format on
 
+// Runs one task: fills the input tile, multiplies each panel by it, and writes the outputs.
 void run(const Product& p, const Task& task, Worker& worker) {
   const PackedWeight& weight = p.weight;
   const bool single = p.tokens() == 1;

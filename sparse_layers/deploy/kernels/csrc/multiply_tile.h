@@ -1,6 +1,6 @@
-// A panel times a tile of tokens, vectorised over the tokens. A weight is loaded once and meets
-// kVectors vectors of the tile, whose block of rows stays in the first-level cache. A part of
-// kernel.h.
+// Multiplies a panel by a tile of tokens, vectorised over the tokens. A weight is loaded once and
+// multiplied by kVectors vectors of the tile, whose block of rows stays in the first-level cache.
+// A part of kernel.h.
 
 // The sums of a few rows of a slice, while they are in registers.
 template <int kVectors>
@@ -33,6 +33,7 @@ struct Rows {
     block = pinned(block + Window::kColumns * kStride);
   }
 
+  // Adds the products of kCount rows of a slice, from row `lane` on, to `sums`.
   template <typename Part>
   SPARSE_LAYERS_INLINE void multiply(const Slice& slice, size_t lane, const float* block,
                                      float* sums) {
@@ -55,19 +56,22 @@ struct Rows {
   }
 };
 
+// Multiplies one slice by the tile, and adds the products to `sums`.
 template <int kVectors, typename Part>
 SPARSE_LAYERS_INLINE void multiply_slice(const Slice& slice, const float* tile, float* sums) {
   const float* block = pinned(tile + size_t{slice.first_column} * Rows<kVectors>::kStride);
   const char* next = reinterpret_cast<const char*>(&slice) + slice.bytes();
   const int64_t share = slice.bytes() / kLanes * Rows<kVectors>::kCount;
   for (size_t lane = 0, lanes = slice.lanes; lane < lanes; lane += Rows<kVectors>::kCount) {
-    // The first row of a slice touches all of it, so the next slice is fetched meanwhile.
+    // The first row of a slice reads all of its cache lines, so prefetch the next slice.
     for (int64_t at = 0; at < share; at += kCacheLine) __builtin_prefetch(next + at);
     next += share;
     Rows<kVectors>().template multiply<Part>(slice, lane, block, sums);
   }
 }
 
+// Multiplies a panel by the worker's tile, which is `vectors` wide, and adds to the worker's sums.
+// With `checks`, also adds the panel's bytes to the worker's checksum.
 template <int kVectors = kTileVectors>
 void multiply_tile(int vectors, Panel panel, int64_t columns, bool checks, Worker& worker) {
   if constexpr (kVectors > 1) {

@@ -1,25 +1,28 @@
-// Panels times a single token, vectorised over the rows of a slice. A part of kernel.h.
+// Multiplies panels by a single token, vectorised over the rows of a slice. A part of kernel.h.
 //
-// Each weight is used once, so memory sets the pace. Windows come fastest when a few panels take
-// short turns, and steps when they are read in one run and fetched well ahead.
+// Each weight is used once, so the kernel is memory-bound. Windows are fastest when reads of a few
+// panels are interleaved. Steps are fastest when read sequentially and prefetched far ahead.
 
 constexpr int kStreams = 3, kAhead = 8192;
 constexpr int kLaneVectors = kLanes / kWidth;
 static_assert(kStreams <= kTileTokens, "each stream has a column of a worker's sums");
 
+// Returns `from[columns[lane]]` in each lane.
 template <size_t... kLane>
 SPARSE_LAYERS_INLINE Floats gather(const float* from, const uint8_t* columns,
                                    std::index_sequence<kLane...>) {
-  // Two columns to a load, since loads are the bottleneck. The gather instruction is slower still.
+  // One load reads two columns, as loads are the bottleneck. The gather instruction is slower.
   return Floats{from[size_t{load<uint16_t>(columns + kLane / 2 * 2)} >> kLane % 2 * 8 & 255]...};
 }
 
+// Converts one-byte columns to a vector of 32-bit integers.
 template <size_t... kLane>
 SPARSE_LAYERS_INLINE Ints widened(const uint8_t* columns, std::index_sequence<kLane...>) {
   return Ints{columns[kLane]...};
 }
 
-// With kPairs pairs of vectors that hold the whole block, or with none and a load for each weight.
+// Multiplies a slice's steps by one token, and adds the products to `sum`. The block of inputs is
+// held in kPairs pairs of vectors. If kPairs is 0, each weight's input is loaded from memory.
 template <int kPairs, typename Vector = Floats>
 SPARSE_LAYERS_INLINE void multiply_steps(const Slice& slice, const float* block, Vector* sum,
                                          Checksum& checksum) {
@@ -49,7 +52,7 @@ SPARSE_LAYERS_INLINE void multiply_steps(const Slice& slice, const float* block,
   }
 }
 
-// Chooses the fewest pairs that hold `reach` columns.
+// Calls the overload above with the fewest pairs of vectors that hold `reach` columns.
 template <int kPairs = kWidth == kLanes ? 2 : 0>
 SPARSE_LAYERS_INLINE void multiply_steps(int64_t reach, const Slice& slice, const float* block,
                                          Floats* sum, Checksum& checksum) {
@@ -61,6 +64,7 @@ SPARSE_LAYERS_INLINE void multiply_steps(int64_t reach, const Slice& slice, cons
   multiply_steps<kPairs>(slice, block, sum, checksum);
 }
 
+// Returns the largest column in a slice's steps, plus one.
 inline int reach_of(const Slice& slice) {
   typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
   Bytes most = {};
@@ -73,6 +77,7 @@ inline int reach_of(const Slice& slice) {
   return last + 1;
 }
 
+// Multiplies one window by its 16 inputs at `x`, and adds the products to `sum`.
 SPARSE_LAYERS_INLINE void multiply_window(const Window& window, const float* x, Floats* sum) {
   SPARSE_LAYERS_UNROLL
   for (int i = 0; i < Window::kWeights; ++i) {
@@ -90,15 +95,15 @@ SPARSE_LAYERS_INLINE void multiply_window(const Window& window, const float* x, 
   }
 }
 
-// One panel's progress.
+// The state of one panel's multiplication, which is interleaved with those of other panels.
 struct Stream {
   Panel panel;
   float* sums;
-  const Slice* slice = nullptr;  // one of which only some windows are done
+  const Slice* slice = nullptr;  // the current slice, if only some of its windows are done
   uint32_t done = 0;
   Floats partial[kLaneVectors] = {};
 
-  // Multiplies all steps up to the next window, and that window. False if there was none left.
+  // Multiplies all steps up to the next window, and that window. Returns false if none is left.
   SPARSE_LAYERS_INLINE bool turn(const float* token, int64_t columns, Checksum& checksum) {
     while (!slice) {
       if (!(slice = panel.take(columns))) return false;
@@ -121,6 +126,7 @@ struct Stream {
     return true;
   }
 
+  // Adds the current slice's sums to those of its rows, and ends the slice.
   SPARSE_LAYERS_INLINE void finish(const Floats* sum) {
     float lanes[kLanes];
     std::memcpy(lanes, sum, sizeof lanes);
@@ -129,14 +135,14 @@ struct Stream {
   }
 };
 
-// The sums of panel i go to `worker.sums + i * kPanelRows`.
+// Multiplies `count` panels by one token. The sums of panel i go to `worker.sums + i * kPanelRows`.
 void multiply_token(const Panel* panels, int count, int64_t columns, Worker& worker) {
   Stream streams[kStreams];
   for (int i = 0; i < count; ++i) {
     streams[i].panel = panels[i], streams[i].sums = worker.sums + i * kPanelRows;
   }
   Checksum checksum;
-  // Head starts, or panels of one size would all cross into a new page at the same moment.
+  // Stagger the streams, or panels of equal size would all cross a page boundary together.
   for (int i = 0; i < count; ++i) {
     for (int lead = 0; lead < 2 * i; ++lead) streams[i].turn(worker.tile, columns, checksum);
   }

@@ -36,11 +36,12 @@ std::ostream& operator<<(std::ostream& text, const Shape& shape) {
   return text << "]";
 }
 
-// Paddle aborts the process on any exception but its own, which it turns into a ValueError.
+// Throws Paddle's own exception, which becomes a ValueError. Any other type aborts the process.
 [[noreturn]] void refuse(const std::string& message) {
   PADDLE_THROW(phi::errors::InvalidArgument("%s", message));
 }
 
+// Throws a ValueError whose message joins `words`, unless `holds` is true.
 template <typename... Words>
 void require(bool holds, const Words&... words) {
   if (holds) return;
@@ -49,7 +50,7 @@ void require(bool holds, const Words&... words) {
   refuse(text.str());
 }
 
-// A layer's settings, applied to the shape of an input.
+// The output shape and convolution axes of a layer, for one input shape.
 struct Geometry {
   int64_t images = 1;
   Axis down, across;
@@ -78,6 +79,7 @@ struct Geometry {
     output[height] = down.out, output[height + 1] = across.out;
   }
 
+  // Returns one axis of a convolution, from its input size and its five numbers in `window`.
   static Axis slide(int64_t size, const int* window) {
     Axis axis = {size, kUnknown, window[0], window[1], window[2], window[3]};
     require(*std::min_element(window, window + 3) > 0 &&
@@ -109,8 +111,8 @@ Activation activation_named(const std::string& name) {
   return known.at(name);
 }
 
-// Paddle 3's predictor converts oneDNN's blocked layouts for its own operators, but not for custom
-// ones. This runs the kernel that it would have run.
+// Converts a tensor from oneDNN's blocked layout to the plain one, with Paddle's own kernel.
+// Paddle 3's predictor does this for its own operators, but not for custom ones.
 Tensor plain(const Tensor& tensor) {
   if (!tensor.is_dense_tensor() || tensor.layout() != phi::DataLayout::ONEDNN) return tensor;
   const phi::Kernel& kernel = phi::KernelFactory::Instance().SelectKernel(
@@ -127,6 +129,8 @@ Tensor plain(const Tensor& tensor) {
   return Tensor(converted);
 }
 
+// Returns a tensor's data, or null if the tensor is empty. Throws unless it is a dense CPU tensor
+// of `dtype`. `role` names the tensor in error messages.
 template <typename T>
 const T* values(const Tensor& tensor, const char* role, DataType dtype = DataType::FLOAT32) {
   require(tensor.defined() && tensor.is_dense_tensor(), "sparse kernels need a dense ", role);
@@ -161,6 +165,7 @@ struct Affine {
   }
 };
 
+// Validates the arguments, and computes activation(norm(weight x + bias) + residual).
 std::vector<Tensor> forward(const Tensor& given, const Tensor& packed, Optional<Tensor> bias,
                             Optional<Tensor> mean, Optional<Tensor> variance,
                             Optional<Tensor> gamma, Optional<Tensor> beta,
@@ -183,7 +188,7 @@ std::vector<Tensor> forward(const Tensor& given, const Tensor& packed, Optional<
 
   Tensor y = paddle::experimental::empty(geometry.output, DataType::FLOAT32, phi::CPUPlace());
   if (y.numel() > 0) {
-    // With one pixel in and out, both orders are the same, and this one has the faster copies.
+    // With one pixel in and out, both layouts are the same, and channels-last copies faster.
     const auto& [images, down, across, _] = geometry;
     const bool last = channels_last || (down.in * across.in == 1 && down.out * across.out == 1);
     compute({weight, images, down, across, last, input, affine.scale.data(), affine.shift.data(),
@@ -200,11 +205,12 @@ std::vector<Tensor> forward(const Tensor& given, const Tensor& packed, Optional<
   PADDLE_THROW(phi::errors::ResourceExhausted("no memory for the sparse kernels' buffers"));
 }
 
+// Infers the operator's output shape.
 std::vector<Shape> output_shape(Shape x, const Shape&, Optional<Shape>, Optional<Shape>,
                                 Optional<Shape>, Optional<Shape>, Optional<Shape>, Optional<Shape>,
                                 int inputs, int outputs, const std::vector<int>& window,
                                 bool channels_last, float, const std::string&) {
-  // The predictor asks again at every run, when oneDNN may have listed the channels second.
+  // The predictor calls this at every run, when oneDNN may have moved the channels to axis 1.
   if (channels_last && x.size() > 2 && x.back() != inputs && x.back() != kUnknown &&
       x[1] == inputs) {
     std::rotate(x.begin() + 1, x.begin() + 2, x.end());
@@ -219,7 +225,7 @@ std::vector<DataType> output_dtype(DataType x, DataType, Optional<DataType>, Opt
   return {x};
 }
 
-// Without this, Paddle would stop the gradient here in silence.
+// Always throws. Without a backward operator, Paddle would silently stop the gradient here.
 std::vector<Tensor> backward(const Tensor&, const Tensor&) {
   refuse(
       "a model from accelerate is for inference and has no backward pass; train the original "

@@ -11,8 +11,8 @@ namespace {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "packed weights are little-endian");
 
-constexpr int kAlignment = 16;  // of a panel
-constexpr int kLine = 64;       // of the first
+constexpr int kAlignment = 16;  // of every panel, in bytes
+constexpr int kLine = 64;       // the alignment of the first panel
 constexpr char kMagic[8] = {'S', 'L', 'K', 'E', 'R', 'N', 'E', 'L'};
 
 struct Header {

@@ -1,5 +1,5 @@
 // Reading a packed weight, whose layout docs/kernel-internals.md defines. The bytes may be
-// damaged, so whatever passes these checks must be safe to follow.
+// damaged, so any offset that passes these checks must be safe to read.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +7,11 @@
 namespace sparse_layers {
 
 constexpr uint32_t kPackedVersion = 1;
-constexpr int kPanelRows = 256;   // all that a one-byte row can name
-constexpr int kBlockReach = 256;  // all that a one-byte column can name
+constexpr int kPanelRows = 256;   // the range of a one-byte row index
+constexpr int kBlockReach = 256;  // the range of a one-byte column index
 constexpr int kLanes = 16;        // rows in a slice
 
-// One weight for each row of a slice. Columns count from the slice's first.
+// One weight for each row of a slice. Columns are relative to the slice's first column.
 struct Step {
   uint8_t columns[kLanes];
   float values[kLanes];
@@ -41,13 +41,13 @@ struct Slice {
   }
 };
 
-// The slices of up to 256 rows of one group, or those of them that are still to be read.
+// The slices of up to 256 rows of one group, from the first unread slice on.
 struct Panel {
   const uint8_t* begin;
   const uint8_t* end;
 
-  // Takes the next slice. Null at the end, and for a slice that would reach outside the panel or
-  // outside so many columns and one block more; the panel then stays unfinished.
+  // Returns the next slice and advances, or returns null at the end. Also returns null for a slice
+  // that would reach outside the panel, or past `columns` plus one block; finished() is then false.
   const Slice* take(int64_t columns) {
     if (end - begin < int64_t{sizeof(Slice)}) return nullptr;
     const Slice* slice = reinterpret_cast<const Slice*>(begin);
@@ -86,6 +86,7 @@ class PackedWeight {
   const uint64_t* directory_;
 };
 
+// Throws std::invalid_argument to say that the packed weight is damaged, and how.
 [[noreturn]] void throw_damaged(const char* how);
 
 }  // namespace sparse_layers

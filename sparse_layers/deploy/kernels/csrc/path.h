@@ -1,7 +1,7 @@
 // An instruction path: kernel.h, compiled for one width of vector.
 #pragma once
 
-// All that the kernels use, so that none of it is compiled for a path's own instructions.
+// Include every header that the kernels use here, so that none gets a path's instruction set.
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -14,13 +14,13 @@ namespace sparse_layers {
 constexpr int kCacheLine = 64;
 constexpr int kTileTokens = 64;  // the most that any path puts in a tile
 
-// Some panels of one group, for one tile of tokens.
+// A unit of work: a range of panels of one group, for one tile of tokens.
 struct Task {
   int64_t group, first_panel, end_panel, first_token;
   int tokens;
 };
 
-// A thread's own memory and findings.
+// One thread's scratch buffers, and the results of its checks on the packed weight.
 struct Worker {
   float* tile;  // [columns + kBlockReach][kTileTokens], so that no column can point outside
   float* sums;  // [kPanelRows][kTileTokens]
@@ -28,10 +28,11 @@ struct Worker {
   bool malformed;
 };
 
+// The kernel's entry points and sizes for one instruction set.
 struct Path {
   const char* name;
   int width;        // floats in a vector
-  int tile_tokens;  // a multiple of that
+  int tile_tokens;  // tokens in a full tile; a multiple of `width`
   void (*run)(const Product&, const Task&, Worker&);
   void (*activate)(Activation, const float*, int64_t, float*);
 };

@@ -1,4 +1,4 @@
-// Chooses an instruction path, and shares a product out among threads.
+// Chooses an instruction path, and divides a product among threads.
 #include "product.h"
 
 #include <cstdlib>
@@ -18,11 +18,12 @@ static int omp_get_max_threads() { return 1; }
 namespace sparse_layers {
 namespace {
 
-// Waking a thread costs about as much as this many bytes of weight, each meeting one vector.
+// Waking a thread costs about as much as multiplying this many bytes of weight by one vector.
 constexpr int64_t kWorkPerThread = 1 << 16;
 
 int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
 
+// Returns the path that SPARSE_LAYERS_ISA names, or else the widest that this processor supports.
 const Path& chosen_path() {
   static const std::vector<const Path*> usable = [] {
     std::vector<const Path*> paths;
@@ -46,7 +47,8 @@ const Path& chosen_path() {
                               "\", but this processor runs only: " + names);
 }
 
-// Kept between calls by the calling thread, since fresh pages cost more than a small product.
+// Returns a buffer of `floats` floats, aligned to a cache line. The calling thread reuses it
+// between calls, because allocating new pages costs more than a small product.
 float* scratch(int64_t floats) {
   thread_local std::vector<float> memory;
   const size_t size = floats + kCacheLine / sizeof(float);
@@ -65,7 +67,7 @@ void compute(const Product& p) {
   if (vectors == 0) return;
   const int64_t work = vectors * (weight.bytes + weight.groups * weight.columns() * 4);
   int64_t threads = std::clamp<int64_t>(work / kWorkPerThread, 1, omp_get_max_threads());
-  // Tiles are as wide as can be, unless that would leave threads idle.
+  // Tiles are as wide as possible, unless that would leave threads idle.
   const int64_t tiles = std::clamp(divide_up(threads, weight.groups * panels),
                                    divide_up(p.tokens(), path.tile_tokens), vectors);
   const int64_t units = weight.groups * tiles * panels;

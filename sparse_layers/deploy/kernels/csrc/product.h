@@ -1,5 +1,5 @@
 // A packed weight times activations: a convolution, of which a Linear is the 1 x 1 case with the
-// channels last. Nothing here or below knows of Paddle.
+// channels last. Neither this header nor the kernels depend on Paddle.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,7 @@ struct Product {
   bool channels_last;
   const float* x;
   const float* scale;     // one for each output channel
-  const float* shift;     // likewise
+  const float* shift;     // one for each output channel
   const float* residual;  // in the shape of y, or null
   Activation activation;
   float* y;
@@ -38,7 +38,7 @@ struct Product {
 // turns out to be damaged.
 void compute(const Product& product);
 
-// y = activation(x), for a sum that could not be part of a product.
+// Computes y = activation(x), after a residual add that could not be fused into the product.
 void activate(Activation activation, const float* x, int64_t count, float* y);
 
 }  // namespace sparse_layers

@@ -3,7 +3,7 @@
 
 constexpr int64_t kOutside = -1;
 
-// Where in x each token's window lies.
+// The position in x of each token's convolution window.
 class Windows {
  public:
   Windows(const Product& p, const Task& task) : p_(p), tokens_(task.tokens) {
@@ -19,7 +19,7 @@ class Windows {
     }
   }
 
-  // The offset of each token's first channel at one kernel position, or kOutside.
+  // Writes the offset of each token's first channel at one kernel position, or kOutside.
   void locate(int64_t tap, int count, int64_t* offsets) const {
     const int64_t down = tap / p_.across.kernel * p_.down.dilation;
     const int64_t across = tap % p_.across.kernel * p_.across.dilation;
@@ -38,19 +38,21 @@ class Windows {
   int64_t origin_[kTileTokens], top_[kTileTokens], left_[kTileTokens];
 };
 
+// Copies `x[offsets[token]]` for each token, one float at a time, with zero for kOutside.
 inline void copy_singly(const float* x, const int64_t* offsets, int count, float* to) {
   for (int token = 0; token < count; ++token) {
     to[token] = offsets[token] == kOutside ? 0 : x[offsets[token]];
   }
 }
 
-// Where one vector of tokens finds its first channel.
+// The offsets in x of the first channel, for one vector of tokens.
 struct Source {
-  Ints inside;            // a mask
-  int64_t lanes[kWidth];  // offsets; that of another lane stands in for one that is outside
-  int64_t start;          // of the load that fetches them all, if they are consecutive
+  Ints inside;            // a mask of the lanes that are inside the input
+  int64_t lanes[kWidth];  // offsets; a lane that is outside uses another lane's offset
+  int64_t start;          // the offset of one load for all lanes, if they are consecutive
   bool consecutive, empty;
 
+  // Sets all fields from the offsets of kWidth tokens.
   void describe(const int64_t* offsets) {
     int known = 0;
     while (known < kWidth - 1 && offsets[known] == kOutside) ++known;
@@ -68,6 +70,7 @@ struct Source {
   }
 };
 
+// Fills the tile's rows for one kernel position, from a channels-first input.
 inline void copy_channels_first(const Product& p, const int64_t* offsets, int stride, float* to) {
   const int64_t plane = p.down.in * p.across.in, last = p.images * p.inputs() * plane - kWidth;
   const int64_t channels = p.weight.channels;
@@ -91,8 +94,9 @@ inline void copy_channels_first(const Product& p, const int64_t* offsets, int st
   }
 }
 
+// Fills the tile's rows for one kernel position, by transposing a channels-last input.
 inline void copy_channels_last(const Product& p, const int64_t* offsets, int stride, float* to) {
-  // So many channels at a time that the rows being filled stay in the first-level cache.
+  // Copy few channels at a time, so that the rows being filled stay in the first-level cache.
   constexpr int kChunk = 32;
   static const float kZeros[kChunk] = {};
   const int64_t channels = p.weight.channels, whole = channels / 4 * 4;
@@ -113,11 +117,13 @@ inline void copy_channels_last(const Product& p, const int64_t* offsets, int str
   for (int64_t c = whole; c < channels; ++c) copy_singly(p.x + c, offsets, stride, to + c * stride);
 }
 
+// Copies the channels of a single token at one kernel position.
 inline void copy_one_token(const Product& p, int64_t offset, float* to) {
   const int64_t step = p.channels_last ? 1 : p.down.in * p.across.in;
   for (int64_t c = 0; c < p.weight.channels; ++c) copy_singly(p.x + c * step, &offset, 1, to + c);
 }
 
+// Copies a task's inputs into `tile`, for every kernel position.
 inline void fill_tile(const Product& p, const Task& task, int stride, float* tile) {
   const Windows windows(p, task);
   int64_t offsets[kTileTokens];

@@ -7,7 +7,8 @@ struct Sums {
   int rows, stride;
 };
 
-// A scale or shift is one number along a run of pixels, and an array along a run of channels.
+// Returns a vector from one number, or from `count` floats of an array. A scale or shift is one
+// number along a run of pixels, and an array along a run of channels.
 SPARSE_LAYERS_INLINE Floats part(float value, int64_t, int) { return splat(value); }
 SPARSE_LAYERS_INLINE Floats part(const float* values, int64_t at, int count) {
   if (count == kWidth) return load(values + at);
@@ -16,6 +17,7 @@ SPARSE_LAYERS_INLINE Floats part(const float* values, int64_t at, int count) {
   return some;
 }
 
+// Applies the scale, shift, residual and activation to sums, and writes the outputs.
 template <Activation kActivation>
 struct Finish {
   template <typename Factor>
@@ -26,7 +28,7 @@ struct Finish {
     return activated<kActivation>(y);
   }
 
-  // Writes outputs that lie side by side.
+  // Writes `count` contiguous outputs.
   template <typename Factor>
   static SPARSE_LAYERS_INLINE void line(const float* sums, Factor scale, Factor shift,
                                         const float* residual, int64_t count, float* y) {
@@ -36,7 +38,7 @@ struct Finish {
       return;
     }
     for (int64_t next = 0; next < count; next += kWidth) {
-      const int64_t at = std::min(next, count - kWidth);  // the last overlaps the one before it
+      const int64_t at = std::min(next, count - kWidth);  // the last two vectors may overlap
       store(y + at, vector(sums, scale, shift, residual, at, kWidth));
     }
   }
@@ -49,7 +51,7 @@ struct Finish {
       count = std::min<int64_t>(task.tokens - token, pixels - pixel);
       int64_t at = (image * p.outputs() + sums.channel) * pixels + pixel;
       for (int row = 0; row < sums.rows; ++row, at += pixels) {
-        // Rows lie too far apart for the processor to foresee.
+        // Rows are too far apart for the hardware prefetcher.
         for (int ahead = 0; ahead < count + 15; ahead += 16) {
           __builtin_prefetch(p.y + at + 8 * pixels + ahead);
           if (p.residual) __builtin_prefetch(p.residual + at + 8 * pixels + ahead);
@@ -60,6 +62,7 @@ struct Finish {
     }
   }
 
+  // Writes the output channels of one token, whose sums are contiguous in `values`.
   static void one_token(const Product& p, int64_t token, const Sums& sums, const float* values) {
     const int64_t at = token * p.outputs() + sums.channel;
     line(values, p.scale + sums.channel, p.shift + sums.channel,

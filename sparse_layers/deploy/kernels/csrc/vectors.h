@@ -21,8 +21,8 @@ SPARSE_LAYERS_INLINE void store(float* to, Vector vector) {
   *reinterpret_cast<Unaligned*>(to) = vector;
 }
 
-// Hides where a pointer came from. Otherwise GCC keeps a register for each offset from it, or
-// addresses with two registers, which Intel's cores split into two operations.
+// Returns `pointer`, with its origin hidden from the optimiser. Otherwise GCC keeps a register for
+// each offset from it, or addresses with two registers, which Intel's cores split into two uops.
 template <typename T>
 SPARSE_LAYERS_INLINE T* pinned(T* pointer) {
   asm("" : "+r"(pointer));
@@ -47,7 +47,7 @@ SPARSE_LAYERS_INLINE Vector pick(Vector from, Ints indices) {
 #endif
 }
 
-// The same from two vectors, `low` and then `high`. Only AVX-512 has an instruction for it.
+// Picks lanes by index from `low` followed by `high`. Only AVX-512 has an instruction for this.
 template <typename Vector>
 SPARSE_LAYERS_INLINE Vector pick(Vector low, Vector high, Ints indices) {
 #if defined(__clang__) && defined(__x86_64__)
@@ -59,11 +59,11 @@ SPARSE_LAYERS_INLINE Vector pick(Vector low, Vector high, Ints indices) {
 #endif
 }
 
-// One of kCount values that lie side by side, in all lanes of a vector.
+// Broadcasts `values[index]`, one of kCount contiguous floats, to all lanes of a vector.
 template <int kCount>
 SPARSE_LAYERS_INLINE Floats splat_one_of(const float* values, int index) {
 #ifdef SPARSE_LAYERS_AVX512
-  // Loads are the bottleneck, so all four come from one. Compilers would load each by itself.
+  // Loads are the bottleneck, so one load reads all four. Compilers would emit four loads.
   if constexpr (kCount == 4) {
     Floats four;
     asm("vbroadcastf32x4 %1, %0" : "=v"(four) : "m"(*reinterpret_cast<const float(*)[4]>(values)));
@@ -81,7 +81,7 @@ typedef Quad Strip;
 #endif
 constexpr int kStripLanes = sizeof(Strip) / sizeof(float);
 
-// From `row(first)` and every fourth row after it.
+// Loads a strip from `row(first)` and every fourth row after it.
 template <typename Row>
 SPARSE_LAYERS_INLINE Strip strip(Row row, int first) {
 #ifdef SPARSE_LAYERS_AVX512
