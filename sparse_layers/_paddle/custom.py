@@ -20,26 +20,30 @@ OPTIONAL = "@OPTIONAL"  # ends the name of an input that may be None
 
 
 def build_identity() -> tuple[str, ...]:
-    """What tells this Paddle from any other that an operator could be compiled against."""
+    """Return Paddle's version, commit and CUDA version, which a compiled operator depends on."""
     return (paddle.__version__, paddle.version.commit, str(paddle.version.cuda_version))
 
 
 def header_folders() -> list[Path]:
+    """Return the include folders for compiling a custom operator against Paddle."""
     top = Path(paddle.sysconfig.get_include())
     return [top, top / "third_party"]
 
 
 def core_library() -> Path:
+    """Return the path of Paddle's shared library, which custom operators link against."""
     return Path(core.libpaddle.__file__)
 
 
 def openmp_libraries() -> list[Path]:
+    """Return the path of Paddle's bundled OpenMP runtime in a list, empty if there is none."""
     return list(Path(paddle.sysconfig.get_lib()).glob("libiomp5.so"))
 
 
 def load_operators(library: Path) -> None:
+    """Load a shared library, and register its custom operators with Paddle."""
     names = core.load_op_meta_info_and_register_op(str(library))
-    # For the old IR. Newer versions return the names, and want them back.
+    # The old IR needs this update. Newer Paddle versions return the names and require them here.
     framework.OpProtoHolder.instance().update_op_proto(*([] if names is None else [names]))
 
 
@@ -53,7 +57,10 @@ def _eager_runner() -> Any:
 
 
 def run(kind: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any]) -> Any:
-    """Run or record an operator with one output, `Out`. Both mappings are in its declared order."""
+    """Run a custom operator, or record it in a static program, and return its one output, `Out`.
+
+    `inputs` and `attributes` must be in the order in which the operator declares them.
+    """
     if paddle.in_dynamic_mode() or framework.in_pir_mode():
         return _eager_runner()(kind, *inputs.values(), *attributes.values())[0]
     helper = layer_helper.LayerHelper(kind)

@@ -1,4 +1,4 @@
-"""Finding objects that Paddle keeps no link to."""
+"""Finding live objects that Paddle gives no reference to."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ T = TypeVar("T")
 
 
 def live_instances(*classes: type[T]) -> list[T]:
-    """Ask the collector for the instances of `classes`, so that no registry of them is needed."""
-    # An instance refers to its own class alone, and following that link is the faster search.
-    inherited = any(cls.__subclasses__() for cls in classes)
-    objects = gc.get_objects() if inherited else gc.get_referrers(*classes)
-    # Not `isinstance`, which would wake lazy proxies by asking for their `__class__`.
+    """Return all live instances of `classes`, using the garbage collector, not a registry."""
+    # `get_referrers` is faster, but misses subclasses: an instance refers only to its own class.
+    has_subclasses = any(cls.__subclasses__() for cls in classes)
+    objects = gc.get_objects() if has_subclasses else gc.get_referrers(*classes)
+    # Not `isinstance`, which would trigger lazy proxies by reading their `__class__`.
     return [found for found in objects if issubclass(type(found), classes)]

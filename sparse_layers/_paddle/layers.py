@@ -1,4 +1,4 @@
-"""A layer's tables, hooks and settings."""
+"""Access to a layer's private parameter and buffer dicts, hooks and settings."""
 
 from __future__ import annotations
 
@@ -14,20 +14,25 @@ _layers_module = PrivateModule(
     "paddle.nn.layer.layers", "asp.add_supported_layer and asp.prune_model"
 )
 
-# Paddle numbers hooks from 0 in each process, so a negative key meets none, even after unpickling.
+# Paddle numbers hooks from 0 in each process, so -1 never collides, even after unpickling.
 _HOOK_KEY = -1
 
 
 def own_parameters(layer: nn.Layer) -> dict[str, Any]:
+    """Return the layer's own mutable dict of parameters, without those of its sublayers."""
     return layer._parameters
 
 
 def own_buffers(layer: nn.Layer) -> dict[str, Any]:
-    """The layer's buffers. One stored here is persistent, and may be of any tensor class."""
+    """Return the layer's own mutable dict of buffers.
+
+    A buffer that is stored directly in the dict is persistent, and may be of any tensor class.
+    """
     return layer._buffers
 
 
 def set_tables(layer: nn.Layer, parameters: dict[str, Any], buffers: dict[str, Any]) -> None:
+    """Replace the dicts in which a layer stores its parameters and buffers."""
     vars(layer).update(_parameters=parameters, _buffers=buffers)
 
 
@@ -37,20 +42,22 @@ def is_built(layer: nn.Layer) -> bool:
 
 
 def generated_type_name(cls: type) -> str:
-    """The stem of the names that Paddle generates for a class: `conv2d_transpose`."""
+    """Return the prefix of the names that Paddle generates for a class, as `conv2d_transpose`."""
     return _layers_module._convert_camel_to_snake(cls.__name__)
 
 
 def children(layer: nn.Layer) -> list[tuple[str, nn.Layer]]:
-    """Like `named_children`, but a child that has two names is listed under both."""
+    """Return a layer's `(name, child)` pairs. Unlike `named_children`, keep repeated children."""
     return [(name, child) for name, child in layer._sub_layers.items() if child is not None]
 
 
 def set_pre_hook(layer: nn.Layer, hook: Callable[..., None]) -> None:
+    """Install this library's one forward pre-hook on a layer, replacing any earlier one."""
     layer._forward_pre_hooks[_HOOK_KEY] = hook
 
 
 def remove_pre_hook(layer: nn.Layer) -> None:
+    """Remove the forward pre-hook that `set_pre_hook` installed, if the layer has one."""
     layer._forward_pre_hooks.pop(_HOOK_KEY, None)
 
 
@@ -63,19 +70,22 @@ def is_channels_last(conv: nn.Layer) -> bool:
 
 
 class ConvSettings(NamedTuple):
+    """The stride, dilation, padding and data format of a Conv2D."""
+
     stride: list[int]
     dilation: list[int]
     padding: list[tuple[int, int]] | None  # zeros before and after each axis; None for "SAME"
-    border: dict[str, Any] | None  # arguments of the `pad` that comes first, unless it pads zeros
+    border: dict[str, Any] | None  # arguments of a `pad` before the conv; None for zero padding
     channels_last: bool
 
 
 def conv_settings(conv: nn.Conv2D) -> ConvSettings:
+    """Return the settings that Paddle's kernels really use for a Conv2D."""
     sides, dilation, border = conv._updated_padding, conv._dilation, None
     padding = [(n, n) for n in sides] if len(sides) == 2 else list(zip(sides[::2], sides[1::2]))
     same = conv._padding_algorithm == "SAME"
     if same:
-        dilation = [1, 1]  # Paddle's kernels ignore it then
+        dilation = [1, 1]  # Paddle's kernels ignore dilation with "SAME" padding
     if conv._padding_mode != "zeros":
         pad, mode = conv._reversed_padding_repeated_twice, conv._padding_mode
         border = {"pad": pad, "mode": mode, "data_format": conv._data_format}
@@ -84,14 +94,16 @@ def conv_settings(conv: nn.Conv2D) -> ConvSettings:
 
 
 def has_row_gradients(layer: nn.Layer) -> bool:
+    """Whether a layer is an Embedding with `sparse=True`, whose gradients hold only some rows."""
     return isinstance(layer, nn.Embedding) and bool(layer._sparse)
 
 
 def torch_style_linears() -> list[type]:
-    """Linear classes that store `[out, in]`; they came with Paddle 3.3."""
+    """Return Paddle's Linear classes that store `[out, in]` weights: none before Paddle 3.3."""
     linear = getattr(getattr(getattr(paddle, "compat", None), "nn", None), "Linear", None)
     return [linear] if linear else []
 
 
 def tensors_of(model: nn.Layer) -> list[Tensor]:
+    """Return all parameters and buffers of a model."""
     return [*model.parameters(), *model.buffers()]

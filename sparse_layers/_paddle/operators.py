@@ -1,4 +1,4 @@
-"""One view of an operator, whether it is in PIR (Paddle 3), in the old IR or in a file."""
+"""A common representation of operators from PIR (Paddle 3), the old IR and saved files."""
 
 from __future__ import annotations
 
@@ -27,30 +27,30 @@ _OLD_IR_KINDS = {
 }
 _OLD_IR_MAIN_OUTPUTS = ("Out", "Y", "Output")
 _OLD_IR_ATTRIBUTES = {"dim": "axis", "dropout_implementation": "mode"}
-# Some of PIR's operators have kept these spellings too.
+# Old-IR spellings that some PIR operators also use.
 _SLOTS = {"w": "weight", "masterparam": "master_param"}
 _ATTRIBUTES = {"data_layout": "data_format", "trans_x": "transpose_x", "trans_y": "transpose_y"}
 
 
 @dataclass(frozen=True)
 class Value:
-    """What an operator reads or writes. A file gives the key alone."""
+    """An input or output of an operator. A value read from a file has only a key."""
 
-    key: Hashable  # a stored value's is its name
+    key: Hashable  # the name, for a stored tensor
     shape: tuple[int, ...] = ()
     live: Any = field(default=None, compare=False, repr=False)  # Paddle's own object
 
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """An operator, under PIR's names.
+    """An operator of either IR, described with PIR's names.
 
     Attributes:
-        inputs: The slots that are in use, in lower case. Where PIR has no names for them, as for a
-            custom operator, they go by their positions.
-        outputs: The main one first.
-        overwrites: Whether it may change a value that existed before it.
-        live: Paddle's own object, unless it is from a file.
+        inputs: The values of each used slot, by lower-case slot name. Where PIR has no slot names,
+            as for a custom operator, the position is the name.
+        outputs: The output values, with the main output first.
+        overwrites: Whether the operator may change a value that already exists.
+        live: Paddle's own operator object, or None for an operator read from a file.
     """
 
     kind: str
@@ -61,28 +61,38 @@ class Operator:
     live: Any = None
 
     def keys(self, slot: str) -> list[Hashable]:
+        """Return the keys of the values in one input slot, or an empty list if it is unused."""
         return [value.key for value in self.inputs.get(slot, ())]
 
     def operands(self) -> list[Value]:
+        """Return the input values of all slots."""
         return [value for values in self.inputs.values() for value in values]
 
 
 def is_value(candidate: object) -> bool:
-    return _is_of_old_ir(candidate) or isinstance(candidate, pir.Value)
+    """Whether `candidate` is a value of a static program, in either IR."""
+    return _is_old_ir_variable(candidate) or isinstance(candidate, pir.Value)
 
 
-def _is_of_old_ir(value: object) -> bool:
-    # In eager mode, 2.6's `isinstance` would ask whether it is a tensor.
+def _is_old_ir_variable(value: object) -> bool:
+    """Whether `value` is a `Variable` of the old IR."""
+    # In eager mode, Paddle 2.6's `isinstance(value, Variable)` tests for a tensor instead.
     return issubclass(type(value), framework.Variable)
 
 
 def key_of(live: Any) -> Hashable:
-    """What identifies a value; `==` on one would add an operator to the program."""
-    return live.name if _is_of_old_ir(live) or _maker_of(live) in PIR_SOURCES else live.id
+    """Return a hashable key for a Paddle value: its name, or its id for an intermediate in PIR.
+
+    Compare keys, because `==` on the values would add an operator to the program.
+    """
+    return (
+        live.name if _is_old_ir_variable(live) or _producer_name(live) in PIR_SOURCES else live.id
+    )
 
 
 def value_of(live: Any) -> Value:
-    if _is_of_old_ir(live):
+    """Wrap a Paddle value of either IR in a `Value`. The shape is empty unless it is a tensor."""
+    if _is_old_ir_variable(live):
         has_shape = live.type.name in ("LOD_TENSOR", "DENSE_TENSOR")
     else:
         has_shape = live.is_dense_tensor_type()
@@ -90,7 +100,7 @@ def value_of(live: Any) -> Value:
 
 
 def in_block(block: Any) -> list[Operator]:
-    """A block's own operators, in running order."""
+    """Return a block's operators in execution order, without those of nested blocks."""
     if not isinstance(block, framework.Block):
         return [_from_live_pir(op) for op in block.ops]
     seen: set[str] = set()
@@ -98,7 +108,7 @@ def in_block(block: Any) -> list[Operator]:
 
 
 def within(block: Any) -> Iterator[Operator]:
-    """A block's operators, each followed by those in its branches and loops."""
+    """Yield a block's operators, each followed by the operators of its branches and loops."""
     for operator in in_block(block):
         yield operator
         op = operator.live
@@ -113,10 +123,14 @@ def within(block: Any) -> Iterator[Operator]:
 
 
 def from_pir(
-    kind: str, inputs: Mapping[str, list[Value]], outputs: list[Value], given: Mapping[str, Any]
+    kind: str,
+    inputs: Mapping[str, list[Value]],
+    outputs: list[Value],
+    raw_attributes: Mapping[str, Any],
 ) -> Operator:
+    """Build an `Operator` from a PIR operator's parts, normalising slot and attribute names."""
     slots = {_SLOTS.get(slot, slot): values for slot, values in inputs.items() if values}
-    attributes = {_ATTRIBUTES.get(name, name): value for name, value in given.items()}
+    attributes = {_ATTRIBUTES.get(name, name): value for name, value in raw_attributes.items()}
     # A trailing underscore marks the in-place form.
     return Operator(kind.rstrip("_"), slots, outputs, attributes, overwrites=kind.endswith("_"))
 
@@ -125,10 +139,13 @@ def from_old_ir(
     kind: str,
     inputs: Mapping[str, list[Value]],
     outputs: Mapping[str, list[Value]],
-    given: Mapping[str, Any],
+    raw_attributes: Mapping[str, Any],
 ) -> Operator:
+    """Build an `Operator` from an old-IR operator's parts, translating the names to PIR's."""
     kind = _OLD_IR_KINDS.get(kind, kind.removesuffix("_v2"))
-    attributes = {_OLD_IR_ATTRIBUTES.get(name, name.lower()): v for name, v in given.items()}
+    attributes = {
+        _OLD_IR_ATTRIBUTES.get(name, name.lower()): v for name, v in raw_attributes.items()
+    }
     if kind == "transpose":
         attributes["perm"] = attributes["axis"]
     if attributes.get("reduce_all"):
@@ -142,31 +159,43 @@ def from_old_ir(
 
 
 def _from_live_pir(op: Any) -> Operator:
+    """Convert an operator of an in-memory PIR program to an `Operator`."""
     dialect, _, kind = op.name().partition(".")
     is_plain = dialect in ("pd_op", "custom_op") and not op.num_regions()
     operands = op.operands_source()
     named = is_plain and dialect == "pd_op"
     slots = dict(zip(op.get_input_names() if named else map(str, range(len(operands))), operands))
-    given = op.attrs() if is_plain else {}
-    if "axis" in slots and _maker_of(slots["axis"]) == "pd_op.full_int_array":
-        given["axis"] = slots["axis"].get_defining_op().attrs()["value"]
-    inputs = {slot: _parts_of(live) for slot, live in slots.items()}
-    found = from_pir(kind, inputs, [value_of(v) for v in op.results() if v.initialized()], given)
+    raw_attributes = op.attrs() if is_plain else {}
+    if "axis" in slots and _producer_name(slots["axis"]) == "pd_op.full_int_array":
+        raw_attributes["axis"] = slots["axis"].get_defining_op().attrs()["value"]
+    inputs = {slot: _operand_values(live) for slot, live in slots.items()}
+    found = from_pir(
+        kind, inputs, [value_of(v) for v in op.results() if v.initialized()], raw_attributes
+    )
     return replace(found, overwrites=found.overwrites or bool(op.num_regions()), live=op)
 
 
-def _parts_of(live: Any) -> list[Value]:
-    if _maker_of(live) == "builtin.combine":
-        return [v for part in live.get_defining_op().operands_source() for v in _parts_of(part)]
+def _operand_values(live: Any) -> list[Value]:
+    """Return the values in a PIR operand: several for a combined list, none for an unset one."""
+    if _producer_name(live) == "builtin.combine":
+        return [
+            v for part in live.get_defining_op().operands_source() for v in _operand_values(part)
+        ]
     return [value_of(live)] if live.initialized() else []
 
 
-def _maker_of(live: Any) -> str | None:
+def _producer_name(live: Any) -> str | None:
+    """Return the name of the PIR operator that produces a value, or None."""
     source = live.get_defining_op() if live.initialized() else None
     return None if source is None else source.name()
 
 
 def _from_live_old_ir(op: Any, seen: set[str]) -> Operator:
+    """Convert an operator of an in-memory old-IR program to an `Operator`.
+
+    `seen` holds the variable names used so far, to detect overwrites. This operator's are added.
+    """
+
     def value(name: str) -> Value:
         variable = op.block._find_var_recursive(name)
         return Value(name) if variable is None else value_of(variable)

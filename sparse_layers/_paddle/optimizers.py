@@ -16,21 +16,27 @@ UPDATE_METHODS = ("step", "minimize", "_apply_optimize")
 
 
 def is_optimizer(candidate: object) -> bool:
+    """Whether `candidate` has the `step` method and parameter list of a Paddle optimizer."""
     return callable(getattr(candidate, "step", None)) and hasattr(candidate, "_parameter_list")
 
 
 def parameter_list(optimizer: Any) -> object:
+    """Return the optimizer's raw `_parameter_list`: parameters, parameter groups or None."""
     return optimizer._parameter_list
 
 
 def optimizer_parameters(optimizer: Any) -> list[Tensor]:
-    # Groups added after construction reach `_param_groups` alone.
+    """Return the parameters of all of an optimizer's groups. The list may contain duplicates."""
+    # Groups added after construction appear only in `_param_groups`.
     entries = [*(optimizer._parameter_list or ()), *(getattr(optimizer, "_param_groups", ()) or ())]
     return [p for e in entries for p in (e["params"] if isinstance(e, Mapping) else [e])]
 
 
 def named_for_update(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """Parameters that a call of an update method names; they need not be the optimizer's own."""
+    """Return the parameters passed as arguments to `minimize` or `_apply_optimize`.
+
+    These parameters need not belong to the optimizer. For any other method, the list is empty.
+    """
     keyword = {"minimize": "parameters", "_apply_optimize": "params_grads"}.get(method)
     if keyword is None:
         return []
@@ -43,7 +49,7 @@ def named_for_update(method: str, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def nested_optimizers(optimizer: Any) -> list[Any]:
-    """`optimizer`, the one that it wraps, and so on inwards."""
+    """Return `optimizer` and the optimizers that it wraps, from outermost to innermost."""
     own = vars(optimizer)
     for name in ("inner_optimizer", "_inner_opt", "_optim"):
         # Stage 3 sharding points an optimizer at itself.
@@ -53,20 +59,20 @@ def nested_optimizers(optimizer: Any) -> list[Any]:
 
 
 def master_weights(optimizer: Any) -> list[Mapping[str, Tensor]]:
-    """The float32 copies, by parameter name, in `optimizer` and the optimizers that it wraps."""
+    """Return the dicts of float32 master weights, by parameter name, of all nested optimizers."""
     tables = (vars(nested).get("_master_weights") for nested in nested_optimizers(optimizer))
     return [table for table in tables if table]
 
 
 def pending_state(optimizer: Any) -> Mapping[str, Any]:
-    """What `set_state_dict` was given, which Paddle keeps for the first update."""
+    """Return the state that `set_state_dict` loaded, which Paddle keeps for the first update."""
     return vars(optimizer).get("_accumulators_holder") or {}
 
 
 def untagged(entry: Any) -> Any:
-    """An entry of a state dict, with arrays in place of `(name, array)` pairs.
+    """Return a state dict entry with each `(name, array)` pair replaced by the array.
 
-    `paddle.save` writes those when a dict holds text too, and `paddle.Model.load` hands them on.
+    `paddle.save` writes such pairs when a dict also holds text, and `paddle.Model.load` keeps them.
     """
     if isinstance(entry, dict):
         return {key: untagged(value) for key, value in entry.items()}
@@ -75,20 +81,21 @@ def untagged(entry: Any) -> Any:
 
 
 def state_for(optimizer: Any, weight: Tensor) -> list[Tensor]:
-    """The optimizer's moments and master copies of a weight, which have its shape."""
+    """Return an optimizer's moments and master copies for `weight` that have the weight's shape."""
     masters = [table[weight.name] for table in master_weights(optimizer) if weight.name in table]
     found = [
         by_name[tensor.name]
         for nested in nested_optimizers(optimizer)
         for kind, by_name in vars(nested).get("_accumulators", {}).items()
         for tensor in (weight, *masters)
-        # Rprop keeps a rate for each value, which would stay zero.
+        # Rprop keeps a learning rate per element, which would never recover from being zeroed.
         if tensor.name in by_name and "learning_rate" not in kind
     ]
     return [tensor for tensor in (*found, *masters) if tensor.shape == weight.shape]
 
 
-def _overflows(optimizer: Any) -> list[Any]:
+def _overflow_flags(optimizer: Any) -> list[Any]:
+    """Return the `found_inf` flags that a GradScaler has set on the nested optimizers."""
     found = (
         vars(n).get("_auxiliary_vars", {}).get("found_inf") for n in nested_optimizers(optimizer)
     )
@@ -96,18 +103,26 @@ def _overflows(optimizer: Any) -> list[Any]:
 
 
 def is_scaled(optimizer: Any) -> bool:
-    return bool(_overflows(optimizer))
+    """Whether a GradScaler drives this optimizer's updates."""
+    return bool(_overflow_flags(optimizer))
 
 
 def was_skipped(optimizer: Any) -> bool:
-    """Whether a GradScaler had the last update skipped. Paddle has read that from the device."""
-    return any(map(bool, _overflows(optimizer)))
+    """Whether a GradScaler skipped the optimizer's last update because of an overflow.
+
+    Paddle has already read that flag from the device.
+    """
+    return any(map(bool, _overflow_flags(optimizer)))
 
 
 def active_scaler() -> Any:
-    """An optimizer has no link to its scaler."""
+    """Return an enabled GradScaler of this process, or None.
+
+    An optimizer has no reference to its scaler, so the garbage collector is used to find one.
+    """
     return next((s for s in live_instances(paddle.amp.AmpScaler) if s.is_enable()), None)
 
 
 def scale_of(scaler: Any) -> Tensor:
+    """Return a GradScaler's current loss scale."""
     return scaler._scale

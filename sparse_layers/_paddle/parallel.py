@@ -1,4 +1,4 @@
-"""What the library needs to know of DataParallel, fleet and the sharded optimizers."""
+"""Access to the internals of DataParallel, fleet and the sharded optimizers."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _stage_2_optimizer = PrivateModule(
     f"{_FLEET}.meta_parallel.sharding.group_sharded_optimizer_stage2", _FEATURE
 )
 
-# Fleet's layer classes, by name, so that pruning other layers does not depend on where they are.
+# Fleet's layer classes, by name, so that pruning other layers still works if Paddle moves these.
 LINEARS = (
     "ColumnParallelLinear",
     "RowParallelLinear",
@@ -32,20 +32,24 @@ EMBEDDING = "VocabParallelEmbedding"
 
 # Each sharded optimizer, and the attribute that lists the model's own Parameters. The optimizer
 # inside it gets this rank's share, as slices or fused buffers in some modes.
-_SHARDED = {
+_PARAMETER_ATTRIBUTES = {
     "DygraphShardingOptimizer": "_origin_parameter_list",
     "DygraphShardingOptimizerV2": "_parameter_list",
     "GroupShardedOptimizerStage2": "_local_params",
 }
-_PLACEMENT = ("is_distributed", "split_axis", "no_sync", "expert")
+_PLACEMENT_FLAGS = ("is_distributed", "split_axis", "no_sync", "expert")
 
 
 def has_peers() -> bool:
+    """Whether this process is one of several ranks in an initialised distributed run."""
     return distributed.is_initialized() and distributed.get_world_size() > 1
 
 
 def is_wrapper(layer: nn.Layer) -> bool:
-    """Whether `layer` keeps a model in `_layers`, beside process groups that cannot be copied."""
+    """Whether `layer` is a DataParallel or fleet wrapper around a model.
+
+    A wrapper keeps the model in `_layers`, and holds process groups that cannot be copied.
+    """
     return isinstance(layer, paddle.DataParallel) or is_instance_of(layer, "MetaParallelBase")
 
 
@@ -53,34 +57,35 @@ def is_wrapper(layer: nn.Layer) -> bool:
 
 
 def copy_placement(weight: Tensor, mask: Tensor) -> None:
-    """Have Paddle's wrappers broadcast `mask` to the same ranks as `weight`, and no others."""
+    """Copy a weight's distribution flags to its mask, so that both broadcast to the same ranks."""
     flags = vars(weight)
-    vars(mask).update({name: flags[name] for name in _PLACEMENT if name in flags})
+    vars(mask).update({name: flags[name] for name in _PLACEMENT_FLAGS if name in flags})
 
 
 def is_released_between_uses(weight: Tensor) -> bool:
-    """Whether stage 3 sharding has taken `weight` over."""
+    """Whether stage 3 sharding manages `weight`, and so frees its memory between uses."""
     return "fw_storage" in getattr(weight, "__dict__", ())
 
 
 def is_copied_across_stages(layer: nn.Layer, parent: nn.Layer) -> bool:
-    """Whether `layer` holds the layers that a pipeline has built from `SharedLayerDesc`s."""
+    """Whether `layer` is the container of a pipeline's shared layers (`SharedLayerDesc`)."""
     return is_instance_of(parent, "PipelineLayer") and layer is parent.shared_layers
 
 
 def replica_groups() -> dict[int, list[Any]]:
-    """For the id of each wrapped Parameter, the groups of ranks that hold equal copies of it."""
+    """Map the id of each wrapped Parameter to the process groups that hold equal copies of it."""
     found: dict[int, list[Any]] = {}
     classes = paddle.DataParallel, _fleet_base.MetaParallelBase, _stage_2.GroupShardedStage2
     for wrapper in live_instances(*classes):
         for weight in wrapper.parameters():
             if not getattr(weight, "no_sync", False):
-                groups = _groups_of(wrapper, weight)
+                groups = _replica_groups_of(wrapper, weight)
                 found[id(weight)] = [g for g in groups if g is not None and g.nranks > 1]
     return found
 
 
-def _groups_of(wrapper: Any, weight: Tensor) -> list[Any]:
+def _replica_groups_of(wrapper: Any, weight: Tensor) -> list[Any]:
+    """Return the process groups across which `wrapper` replicates `weight`. Some may be None."""
     if isinstance(wrapper, paddle.DataParallel):
         return [wrapper.group]
     if is_instance_of(wrapper, "GroupShardedStage2"):
@@ -100,27 +105,34 @@ def _groups_of(wrapper: Any, weight: Tensor) -> list[Any]:
 
 
 def sharded_around(optimizer: Any) -> list[Any]:
-    """The sharded optimizers that wrap `optimizer` or lie inside it; it has no link outwards."""
-    core = nested_optimizers(optimizer)[-1]
+    """Return the sharded optimizers that have the same innermost optimizer as `optimizer`.
+
+    An optimizer has no reference to its wrappers, so the garbage collector is used to find them.
+    """
+    innermost = nested_optimizers(optimizer)[-1]
     found = live_instances(
         _stage_1.DygraphShardingOptimizer,
         _stage_1.DygraphShardingOptimizerV2,
         _stage_2_optimizer.GroupShardedOptimizerStage2,
     )
-    return [s for s in found if nested_optimizers(s)[-1] is core]
+    return [s for s in found if nested_optimizers(s)[-1] is innermost]
 
 
 def unsharded_parameters(sharded: Any) -> list[Tensor]:
+    """Return the model's whole Parameters from a sharded optimizer, not only this rank's share."""
     return next(
-        vars(sharded)[name] for cls, name in _SHARDED.items() if is_instance_of(sharded, cls)
+        vars(sharded)[name]
+        for cls, name in _PARAMETER_ATTRIBUTES.items()
+        if is_instance_of(sharded, cls)
     )
 
 
 def overlaps_forward(sharded: Any) -> bool:
-    """Whether new weights are still arriving from other ranks when the next forward starts."""
+    """Whether a sharded optimizer still receives updated weights during the next forward pass."""
     own = vars(sharded)
     return bool(own.get("_broadcast_overlap") or own.get("_all_gather_overlap_forward"))
 
 
 def offloads(sharded: Any) -> bool:
+    """Whether a sharded optimizer offloads its state and weight copies to the CPU."""
     return bool(vars(sharded).get("offload"))

@@ -1,6 +1,6 @@
 """Paddle's private modules and classes, which are looked up only when a feature needs them.
 
-A later Paddle may move any of them. That must fail one feature, and never `import sparse_layers`.
+A later Paddle may move any of them. That must break only one feature, never `import sparse_layers`.
 """
 
 from __future__ import annotations
@@ -43,5 +43,5 @@ def paddle_class_name(cls: type) -> str | None:
 
 
 def is_instance_of(candidate: object, *names: str) -> bool:
-    """`isinstance` for Paddle's classes of these names, whichever modules they are in."""
+    """Whether `candidate` is an instance of a Paddle class with one of `names`, in any module."""
     return any(paddle_class_name(cls) in names for cls in type(candidate).__mro__)

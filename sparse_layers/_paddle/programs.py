@@ -27,12 +27,12 @@ def program_of(variable: Any) -> Any:
 
 
 def live_programs() -> list[Any]:
-    """The old IR's programs, among which are the clones that `paddle.Model` builds in."""
+    """Return all live old-IR programs, including the clones that `paddle.Model` makes."""
     return live_instances(framework.Program)
 
 
 def parameters(program: Any) -> dict[str, Any]:
-    """The program's parameters, by name, in the order of their creation."""
+    """Return the program's parameters by name, in the order of their creation."""
     found = program.global_block().all_parameters()
     return {p.name: p for p in (reversed(found) if _is_pir(program) else found)}
 
@@ -42,7 +42,7 @@ def is_trainable(parameter: Any) -> bool:
 
 
 def operators(program: Any) -> list[Operator]:
-    """Every operator, nested ones too, in running order."""
+    """Return all operators of a program, including nested ones, in execution order."""
     if _is_pir(program):
         return list(within(program.global_block()))
     # A branch that is still being built belongs to no operator yet.
@@ -57,9 +57,10 @@ def _is_pir(program: Any) -> bool:
 
 
 def add_mask(main: Any, startup: Any, weight: Any, name: str, masters: list[str]) -> None:
-    """Multiply a weight and its masters by the mask `name`, new or not, after all else.
+    """Append operators that multiply a weight and its master copies by the mask `name`.
 
-    That is the end of the program, or of the branch that is being built in it.
+    The mask is created, filled with ones, if it does not exist. The operators go at the end of the
+    program, or of the branch that is being built.
     """
     block = open_block(main)
     with static.program_guard(main, startup):
@@ -70,11 +71,12 @@ def add_mask(main: Any, startup: Any, weight: Any, name: str, masters: list[str]
             mask.stop_gradient = True
             mask.is_distributed = getattr(weight, "is_distributed", False)
         multiply = _multiply_in_pir if _is_pir(main) else _multiply_in_old_ir
-        for target in (weight, *(_persistent(main, master) for master in masters)):
+        for target in (weight, *(_persistent_variable(main, master) for master in masters)):
             multiply(block, target, mask)
 
 
 def open_block(program: Any) -> Any:
+    """Return the block of `program` that new operators should be appended to."""
     if not _is_pir(program):
         # In a branch, the update goes to the block of its backward pass.
         block = program.current_block()
@@ -83,7 +85,8 @@ def open_block(program: Any) -> Any:
     return pir.get_current_insertion_point().block() if building else program.global_block()
 
 
-def _persistent(program: Any, name: str) -> Any:
+def _persistent_variable(program: Any, name: str) -> Any:
+    """Return the persistent variable called `name` in the program's global block."""
     if not _is_pir(program):
         return program.global_block().var(name)
     sources = (op for op in program.global_block().ops if op.name() in PIR_SOURCES)
@@ -91,6 +94,7 @@ def _persistent(program: Any, name: str) -> Any:
 
 
 def _multiply_in_pir(block: Any, target: Any, mask: Any) -> None:
+    """Append an in-place `target *= mask` to a PIR block, marked as an optimizer operator."""
     before = len(block.ops)
     pir.set_insertion_point_to_block_end(block)
     _C_ops.multiply_(target, mask if mask.dtype == target.dtype else mask.astype(target.dtype))
@@ -99,7 +103,8 @@ def _multiply_in_pir(block: Any, target: Any, mask: Any) -> None:
 
 
 def _multiply_in_old_ir(block: Any, target: Any, mask: Any) -> None:
-    # The role keeps these out of `clone(for_test=True)`, and moves them with the update.
+    """Append an in-place `target *= mask` to an old-IR block, marked as an optimizer operator."""
+    # Operators with the optimizer role move with the update, and `clone(for_test=True)` drops them.
     with block.program._optimized_guard([]):
         factor = mask
         if mask.dtype != target.dtype:
@@ -112,17 +117,22 @@ def _multiply_in_old_ir(block: Any, target: Any, mask: Any) -> None:
 
 
 def register_pass(name: str, transform: Callable[[Any, Any], None]) -> None:
-    """Make `new_pass(name)` call `transform(main, startup)`, whatever passes came before it."""
+    """Register a Paddle pass `name` that calls `transform(main, startup)`.
+
+    The pass runs whichever passes were applied before it.
+    """
 
     base: Any = pass_base.PassBase
 
     class Pass(base):
+        """A pass that calls `transform` and conflicts with no other pass."""
+
         def apply(self, main_programs: Any, startup_programs: Any, context: Any = None) -> Any:
-            # In a context of its own, since Paddle skips any pass that follows a fusion pass.
-            own = super().apply(main_programs, startup_programs)
+            # Use a new context, since Paddle skips any pass that follows a fusion pass.
+            new_context = super().apply(main_programs, startup_programs)
             if context is not None and self not in context.passes:
                 context.passes.append(self)
-            return own if context is None else context
+            return new_context if context is None else context
 
         def _check_self(self) -> bool:
             return True
@@ -142,7 +152,10 @@ def apply_pass(name: str, main: Any, startup: Any) -> None:
 
 
 def stored(name: str) -> Tensor | None:
-    """An eager tensor on the memory of a variable in the current scope, if it has any."""
+    """Return an eager tensor that shares memory with a variable of the current scope.
+
+    Return None if the variable does not exist or is not initialised.
+    """
     variable = static.global_scope().find_var(name)
     if variable is None or not variable.get_tensor()._is_initialized():
         return None
@@ -150,9 +163,12 @@ def stored(name: str) -> Tensor | None:
 
 
 def store(name: str, values: Tensor) -> None:
-    """Put `values` in the current scope; a variable that exists keeps its memory and dtype."""
-    present = stored(name)
-    if present is None:
+    """Write `values` to the current scope's variable `name`, creating the variable if needed.
+
+    An existing variable keeps its memory and dtype.
+    """
+    existing = stored(name)
+    if existing is None:
         static.global_scope().var(name).get_tensor()._share_data_with(values.get_tensor())
     else:
-        paddle.assign(values.astype(present.dtype), present)
+        paddle.assign(values.astype(existing.dtype), existing)

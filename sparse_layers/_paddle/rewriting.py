@@ -13,12 +13,12 @@ from .operators import Operator, framework, in_block, key_of, pir
 
 
 def open_operators() -> list[Operator]:
-    """The operators of the block that is being recorded, in order."""
+    """Return the operators of the block that is being traced, in order."""
     return in_block(programs.open_block(static.default_main_program()))
 
 
 def readers() -> Counter[Hashable]:
-    """How many times each value is read so far, in nested blocks too."""
+    """Count how often each value is read in the program traced so far, including nested blocks."""
     program = static.default_main_program()
     if framework.in_pir_mode():
         results = (value for op in programs.open_block(program).ops for value in op.results())
@@ -30,13 +30,15 @@ def readers() -> Counter[Hashable]:
 def replace(
     old: Operator, kind: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any]
 ) -> Any:
-    """Compute the output of `old` with a custom operator, and return the value that holds it.
+    """Replace `old` by the custom operator `kind`, and return the value that holds its output.
 
-    What is no longer needed stays until Paddle prunes it: Python code may still hold those values.
+    Unused operators stay until Paddle removes them, since Python code may still hold their values.
     """
     block, result = programs.open_block(static.default_main_program()), old.outputs[0].live
     if not framework.in_pir_mode():
-        given = {slot: _as_stored(v, block) for slot, v in inputs.items() if v is not None}
+        given = {
+            slot: _copy_if_norm_statistic(v, block) for slot, v in inputs.items() if v is not None
+        }
         index = block.ops.index(old.live)
         block._remove_op(index)
         outputs = {"Out": result}
@@ -51,11 +53,15 @@ def replace(
     return output
 
 
-def _as_stored(value: Any, block: Any) -> Any:
-    """A frozen norm lists its statistics as outputs, so reading them later would keep it alive."""
+def _copy_if_norm_statistic(value: Any, block: Any) -> Any:
+    """Return `value`, or a copy made at the start of the block if it is a batch norm statistic.
+
+    A frozen batch norm lists its statistics as outputs. Reading them after the norm would stop
+    Paddle from removing the norm as unused.
+    """
     norms = (op for op in block.ops if op.type == "batch_norm")
     if not (value.persistable and any(value.name in op.output_arg_names for op in norms)):
         return value
-    early = block.create_var(dtype=value.dtype, shape=value.shape)
-    block._insert_op(0, type="assign", inputs={"X": value}, outputs={"Out": early})
-    return early
+    copied = block.create_var(dtype=value.dtype, shape=value.shape)
+    block._insert_op(0, type="assign", inputs={"X": value}, outputs={"Out": copied})
+    return copied

@@ -1,6 +1,6 @@
-"""The files of a saved program, of either IR, read as plain data.
+"""Reading the files of a saved program, in either IR, as plain data.
 
-Paddle's own loaders unpickle a file, need every custom operator, and read one IR alone.
+Paddle's own loaders unpickle a file, need every custom operator, and read only one IR.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ from .private import PrivateModule
 proto = PrivateModule("paddle.base.proto.framework_pb2", "reading saved programs")
 
 PIR, OLD_IR, PARAMS, INFO = ".json", ".pdmodel", ".pdiparams", ".pdiparams.info"
-# By Paddle's numbers for them. bfloat16 and the two float8 types are read as their bits.
+# NumPy dtypes by Paddle's dtype number. bfloat16 and the two float8 types are read as raw bits.
 _DTYPES = {0: "?", 1: "<i2", 2: "<i4", 3: "<i8", 4: "<f2", 5: "<f4", 6: "<f8", 20: "u1", 21: "i1"}
 _DTYPES |= {22: "<u2", 23: "<c8", 24: "<c16", 32: "u1", 33: "u1"}
 _DENSE_TENSOR = 7
-# PIR's inputs have no names. These are the old IR's, for the operators that may read a weight.
+# PIR's inputs have no names. These are the old IR's names, for operators that may read a weight.
 _SLOTS = {
     "addmm": ("input", "x", "y"),
     "fc": ("input", "weight"),
@@ -38,25 +38,29 @@ _SLOTS = {
 
 @dataclass(frozen=True)
 class Program:
-    """Operators in running order, and stored tensors under the keys that operators know them by."""
+    """A saved program: its operators in execution order, and its stored tensors by value key."""
 
     operators: list[Operator]
     tensors: dict[str, NDArray[Any]]
 
 
 def prefix_of(path: Path) -> Path:
-    """The part of a program's path that its files share."""
+    """Return `path` without its Paddle suffix: the prefix that a saved program's files share."""
     ending = next((end for end in (PIR, OLD_IR, PARAMS, INFO) if path.name.endswith(end)), "")
     return path.with_name(path.name.removesuffix(ending) or path.name)
 
 
 def with_suffix(prefix: Path, suffix: str) -> Path:
+    """Return `prefix` with `suffix` appended to the file name."""
     # Not `Path.with_suffix`, which would cut "net.v2" short.
     return prefix.with_name(prefix.name + suffix)
 
 
 def program_file(prefix: Path) -> Path:
-    """The file that holds the operators. If both IRs have one, the weights belong to the newer."""
+    """Return the `.json` or `.pdmodel` file for `prefix`.
+
+    If both exist, return the newer file, because the saved weights belong to that one.
+    """
     found = [path for end in (PIR, OLD_IR) if (path := with_suffix(prefix, end)).is_file()]
     if not found:
         raise FileNotFoundError(f'found neither "{prefix}{PIR}" nor "{prefix}{OLD_IR}"')
@@ -69,7 +73,10 @@ def records_keys() -> bool:
 
 
 def drop_origins(prefix: Path) -> None:
-    """Remove the notes on where each operator was made, which in the old IR are local paths."""
+    """Rewrite a saved program's file without the debug notes on where each operator was made.
+
+    In the old IR, these notes are call stacks that contain local paths.
+    """
     path = with_suffix(prefix, PIR)
     if path.exists():
         document = json.loads(path.read_bytes())
@@ -91,10 +98,10 @@ def drop_origins(prefix: Path) -> None:
 
 
 def read(path: Path) -> Program:
-    """Read a program and the weights beside it.
+    """Read a saved program, and its weights from the `.pdiparams` file with the same prefix.
 
     Raises:
-        ValueError: If either file is foreign, truncated or damaged, or they do not belong together.
+        ValueError: If a file is in another format, truncated or damaged, or the two do not match.
     """
     data = path.read_bytes()
     try:
@@ -113,7 +120,7 @@ def read(path: Path) -> Program:
         raise
     except Exception as error:
         raise ValueError(f'"{params}" is truncated or damaged: {error}') from None
-    # The file has no names, and goes by their order.
+    # The weights file stores no names. Its tensors are in the sorted order of their names.
     tensors = dict(zip(sorted(shapes), arrays))
     if len(arrays) != len(shapes) or any(
         min(shape, default=0) >= 0 and prod(shape) != tensors[name].size
@@ -124,7 +131,7 @@ def read(path: Path) -> Program:
 
 
 def is_cut_short(params: Path) -> bool:
-    """Whether a file of weights ends in the middle of one."""
+    """Whether a `.pdiparams` file is truncated in the middle of a tensor, or is malformed."""
     try:
         list(_read_tensors(params.read_bytes() if params.exists() else b""))
     except (ValueError, struct.error):
@@ -135,21 +142,23 @@ def is_cut_short(params: Path) -> bool:
 
 
 def _read_tensors(data: bytes) -> Iterator[NDArray[Any]]:
-    at = 0
-    while at < len(data):
-        _, levels, _, length = struct.unpack_from("<IQIi", data, at)
+    """Yield each tensor in the bytes of a `.pdiparams` file as a NumPy array, without copying."""
+    offset = 0
+    while offset < len(data):
+        _, levels, _, length = struct.unpack_from("<IQIi", data, offset)
         if levels or length < 0:
             raise ValueError("a tensor's header is malformed")
-        at += 20 + length
-        header = proto.VarType.TensorDesc.FromString(data[at - length : at])
+        offset += 20 + length
+        header = proto.VarType.TensorDesc.FromString(data[offset - length : offset])
         dtype, size = np.dtype(_DTYPES[header.data_type]), prod(header.dims)
-        if not 0 <= size * dtype.itemsize <= len(data) - at:
+        if not 0 <= size * dtype.itemsize <= len(data) - offset:
             raise ValueError(f"a tensor of shape {list(header.dims)} runs past its end")
-        yield np.frombuffer(data, dtype, size, at).reshape(list(header.dims))
-        at += size * dtype.itemsize
+        yield np.frombuffer(data, dtype, size, offset).reshape(list(header.dims))
+        offset += size * dtype.itemsize
 
 
 def _read_pir(data: bytes) -> tuple[list[Operator], dict[str, list[int]]]:
+    """Parse a PIR `.json` program into its operators and its stored tensors' shapes by name."""
     names: dict[int, str] = {}
     operators, shapes = [], {}
     for op in _pir_operators(json.loads(data)["program"]):
@@ -157,37 +166,40 @@ def _read_pir(data: bytes) -> tuple[list[Operator], dict[str, list[int]]]:
         if op["#"] == "p":
             name, result = str(op["A"][3]), op["O"]
         else:
-            given = {item["N"]: _pir_value(item["AT"]) for item in op["A"]}
+            attributes = {item["N"]: _pir_value(item["AT"]) for item in op["A"]}
             extra = {item["N"]: _pir_value(item["AT"]) for item in op.get("OA", ())}
             result = op["O"][0] if op["O"] else {"%": None}
             if kind != "data" or extra.get("persistable") != [True]:
-                usual = ("input", "filter") if "conv" in kind else ("x", "y")
-                slots = _SLOTS.get(kind.rstrip("_"), usual)
+                default_slots = ("input", "filter") if "conv" in kind else ("x", "y")
+                slots = _SLOTS.get(kind.rstrip("_"), default_slots)
                 keys = (names.get(value["%"], value["%"]) for value in op["I"])
                 inputs = {slot: [Value(key)] for slot, key in zip(slots, keys)}
-                operators.append(from_pir(kind, inputs, [Value(result["%"])], given))
+                operators.append(from_pir(kind, inputs, [Value(result["%"])], attributes))
                 continue
-            name = str(given["name"])
+            name = str(attributes["name"])
         names[result["%"]] = name
-        # Such as a recurrent layer's dropout state, which is not written.
+        # Non-persistable tensors, such as a recurrent layer's dropout state, are not saved.
         if "__non_persistable" not in name:
             shapes[name] = [int(size) for size in result["TT"]["D"][1]]
     return operators, shapes
 
 
-def _pir_operators(holder: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    for block in (block for region in holder.get("regions", ()) for block in region["blocks"]):
+def _pir_operators(parent: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the JSON operators inside a PIR program or operator, including nested operators."""
+    for block in (block for region in parent.get("regions", ()) for block in region["blocks"]):
         for op in block["ops"]:
             yield op
             yield from _pir_operators(op)
 
 
 def _pir_value(attribute: dict[str, Any]) -> Any:
+    """Convert a PIR attribute from its JSON form to a Python value."""
     value: Any = attribute.get("D")
     return list(map(_pir_value, value)) if attribute["#"] == "0.a_array" else value
 
 
 def _read_old_ir(data: bytes) -> tuple[list[Operator], dict[str, list[int]]]:
+    """Parse an old-IR `.pdmodel` program into its operators and its stored tensors' shapes."""
     blocks = proto.ProgramDesc.FromString(data).blocks
     if not blocks or not blocks[0].ops:
         raise ValueError("it has no operators")
@@ -197,8 +209,8 @@ def _read_old_ir(data: bytes) -> tuple[list[Operator], dict[str, list[int]]]:
             {slot.parameter: list(map(Value, slot.arguments)) for slot in slots}
             for slots in (op.inputs, op.outputs)
         )
-        given = {a.name: list(a.ints) or a.i or a.s or a.b for a in op.attrs}
-        operators.append(from_old_ir(op.type, inputs, outputs, given))
+        attributes = {a.name: list(a.ints) or a.i or a.s or a.b for a in op.attrs}
+        operators.append(from_old_ir(op.type, inputs, outputs, attributes))
     shapes = {
         variable.name: _old_ir_shape(variable.type)
         for block in blocks
@@ -209,5 +221,6 @@ def _read_old_ir(data: bytes) -> tuple[list[Operator], dict[str, list[int]]]:
 
 
 def _old_ir_shape(kind: Any) -> list[int]:
+    """Return the tensor shape in an old-IR `VarType` message."""
     # The field is `lod_tensor` up to 2.6, and `dense_tensor` since.
     return list(getattr(kind, kind.DESCRIPTOR.fields_by_number[3].name).tensor.dims)

@@ -30,7 +30,7 @@ _NUMPY_DTYPES = {
 
 
 def alias(tensor: Tensor) -> Tensor:
-    """Return a tensor on the same memory whose in-place writes autograd does not see.
+    """Return a tensor that shares memory with `tensor`, and whose writes autograd does not see.
 
     `detach()` shares the version counter, so a write through it would fail the backward pass of
     a layer that is called twice.
@@ -48,17 +48,17 @@ def copy_beside(values: Any, tensor: Tensor) -> Tensor:
 
 
 def as_words(tensor: Tensor, dtype: Any) -> Tensor:
-    """`tensor.view(dtype)`, less the Python around it, which shows in a training step."""
+    """Return `tensor.view(dtype)`, bypassing Python overhead that would slow a training step."""
     return _C_ops.view_dtype(tensor, dtype)
 
 
 def and_into(words: Tensor, others: Tensor) -> None:
-    """`words.bitwise_and_(others)`, likewise."""
+    """Compute `words &= others` in place, bypassing the Python overhead of `bitwise_and_`."""
     _C_ops.bitwise_and_(words, others)
 
 
 def host_memory(tensor: Tensor) -> Any:
-    """The bytes of a contiguous CPU tensor, without a copy; none for a tensor on another device."""
+    """Return a writable view of a contiguous CPU tensor's bytes, or `b""` on another device."""
     if not tensor.place.is_cpu_place():
         return b""
     size = prod(tensor.shape) * tensor.element_size()
@@ -66,7 +66,10 @@ def host_memory(tensor: Tensor) -> Any:
 
 
 def host_array(tensor: Tensor) -> NDArray[Any]:
-    """`tensor.numpy()`, with bfloat16 as its bits; on a CPU it may be the tensor's own memory."""
+    """Return a tensor as a NumPy array, with bfloat16 as raw bits.
+
+    For a CPU tensor, the array may share the tensor's memory.
+    """
     dtype = _NUMPY_DTYPES.get(tensor.dtype)
     if dtype and 0 not in tensor.shape and tensor.place.is_cpu_place() and tensor.is_contiguous():
         memory = host_memory(tensor)
@@ -77,7 +80,10 @@ def host_array(tensor: Tensor) -> NDArray[Any]:
 
 @contextmanager
 def writing_to(tensor: Tensor) -> Iterator[NDArray[Any]]:
-    """An array whose contents the tensor takes on, unseen by autograd and by any mask."""
+    """Yield a NumPy array of a tensor's values, and store any changes to it in the tensor.
+
+    The write bypasses autograd and any mask.
+    """
     array = host_array(tensor)
     yield array
     if array.flags.owndata:
@@ -85,7 +91,7 @@ def writing_to(tensor: Tensor) -> Iterator[NDArray[Any]]:
 
 
 def is_eager(variable: object) -> bool:
-    """Whether this is a tensor, not a value in a program; `paddle.Tensor` may mean either."""
+    """Whether `variable` is an eager tensor, not a program value. `paddle.Tensor` can be either."""
     return isinstance(variable, core.eager.Tensor)
 
 
@@ -95,12 +101,15 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def has_views() -> bool:
-    """Whether `Tensor.view` works; a flag can turn it off."""
+    """Whether `Tensor.view` works. `FLAGS_use_stride_kernel` can turn it off."""
     return core.globals()["FLAGS_use_stride_kernel"]
 
 
 def as_buffer(values: Tensor, name: str) -> Tensor:
-    """Wrap `values` in a frozen tensor that accepts attributes, as 2.6's plain ones do not."""
+    """Wrap `values`, without a copy, in a frozen tensor that accepts Python attributes.
+
+    Plain tensors in Paddle 2.6 do not accept attributes.
+    """
     buffer = framework.EagerParamBase(
         values.shape, values.dtype, name=paddle.utils.unique_name.generate(name), trainable=False
     )
@@ -109,7 +118,10 @@ def as_buffer(values: Tensor, name: str) -> Tensor:
 
 
 def add_gradient_hook(weight: Tensor, hook: Callable[[Tensor], Tensor]) -> int:
-    """Hook the gradient of `weight`, even a frozen one, which `register_hook` refuses."""
+    """Add a gradient hook to `weight`, and return the hook's id.
+
+    Unlike `register_hook`, this also accepts a frozen weight.
+    """
     frozen = weight.stop_gradient
     weight.stop_gradient = False
     try:
@@ -123,7 +135,10 @@ def remove_gradient_hook(weight: Tensor, hook_id: int) -> None:
 
 
 def gradients(weight: Tensor) -> list[Tensor]:
-    """The gradient accumulated so far, and its float32 twin under `master_grad` training."""
+    """Return a weight's accumulated gradient and its float32 `main_grad` copy, where they exist.
+
+    The copy exists only in `master_grad` training.
+    """
     found = (weight._grad_ivar(), getattr(weight, "main_grad", None))
     return [grad for grad in found if grad is not None]
 
@@ -132,21 +147,21 @@ def gradients(weight: Tensor) -> list[Tensor]:
 def computing_on(tensor: Tensor) -> Iterator[None]:
     """Run ops on the device of `tensor`, without autograd and without AMP's casts.
 
-    Not for forward passes: the current device is process-wide, and threads would mix it up.
+    Not for forward passes: the current device is process-wide, so threads would race on it.
     """
-    elsewhere = not tensor.place._equals(framework._current_expected_place())
-    device = framework._dygraph_place_guard(tensor.place) if elsewhere else nullcontext()
+    on_other_device = not tensor.place._equals(framework._current_expected_place())
+    device = framework._dygraph_place_guard(tensor.place) if on_other_device else nullcontext()
     with device, paddle.no_grad(), paddle.amp.auto_cast(enable=False):
         yield
 
 
 def eager_mode() -> AbstractContextManager[Any]:
-    """Run ops at once, even after `paddle.enable_static()`."""
+    """Return a context in which ops run eagerly, even after `paddle.enable_static()`."""
     return nullcontext() if paddle.in_dynamic_mode() else dygraph.guard()
 
 
 def device_memory(tensor: Tensor) -> int | None:
-    """The bytes of the GPU that holds `tensor`; None on any other device."""
+    """Return the total memory in bytes of the GPU that holds `tensor`, or None if not on a GPU."""
     if not tensor.place.is_gpu_place():
         return None
     return paddle.device.cuda.get_device_properties(tensor.place.gpu_device_id()).total_memory

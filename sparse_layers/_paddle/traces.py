@@ -15,6 +15,8 @@ from .tracing import cleaning_up_failed_trace
 
 @dataclass(frozen=True)
 class Trace:
+    """A traced model: its operators, stored tensors and outputs, and the program that owns them."""
+
     operators: list[Operator]
     stored: dict[Hashable, str]  # the tensor's name, for each value that is a parameter or a buffer
     results: list[Value]
@@ -22,7 +24,7 @@ class Trace:
 
 
 class _Caller(nn.Layer):
-    """The outermost layer's hooks are not traced, so the model must not be that."""
+    """A layer that only calls a model, since Paddle does not trace the outermost layer's hooks."""
 
     def __init__(self, model: nn.Layer) -> None:
         super().__init__()
@@ -33,11 +35,11 @@ class _Caller(nn.Layer):
 
 
 def trace(model: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-    """This converts `model`, so give it a copy."""
-    run = _Caller(model)
-    run.training = model.training
+    """Trace a call of `model` with `to_static`. Pass a copy, since tracing modifies the model."""
+    caller = _Caller(model)
+    caller.training = model.training
     with cleaning_up_failed_trace():
-        traced = paddle.jit.to_static(run, full_graph=True).forward.get_concrete_program(
+        traced = paddle.jit.to_static(caller, full_graph=True).forward.get_concrete_program(
             args, kwargs
         )[0]
     program = traced.main_program
@@ -47,5 +49,5 @@ def trace(model: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tra
         stored = {tensor.name: tensor.name for tensor in traced.parameters}
     else:
         stored = {key_of(value): tensor.name for tensor, value in zip(*traced.parameters)}
-    # The operators hold Paddle's own, which are freed with the program.
+    # Keep the program alive: freeing it frees the Paddle objects that the operators refer to.
     return Trace(list(within(program.global_block())), stored, results, program)

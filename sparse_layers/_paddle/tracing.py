@@ -1,4 +1,4 @@
-"""What `to_static` and `jit.save` are doing, and what they have cached."""
+"""The tracing state of `to_static` and `jit.save`, and their program caches."""
 
 from __future__ import annotations
 
@@ -34,29 +34,33 @@ def is_tracing() -> bool:
 
 
 def is_saving() -> bool:
-    """Whether it is `jit.save` that is recording a program. Paddle keeps no flag for that."""
+    """Whether `jit.save` is recording a program. Paddle has no such flag, so check the stack."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames)
     return is_tracing() and ("paddle.jit.api", "save") in callers
 
 
 def is_new_to_trace(thing: object) -> bool:
-    """True once for each object and each program that is recorded."""
-    met = vars(paddle.static.default_main_program()).setdefault("_sparse_layers_met", set())
-    is_new = id(thing) not in met
-    met.add(id(thing))
+    """Record `thing` as seen in the program being traced, and return whether it was new there."""
+    seen = vars(paddle.static.default_main_program()).setdefault("_sparse_layers_met", set())
+    is_new = id(thing) not in seen
+    seen.add(id(thing))
     return is_new
 
 
 @contextmanager
 def cleaning_up_failed_trace() -> Iterator[None]:
-    """Paddle 3 keeps a failed trace's values under ids that a later one may reuse, and crashes."""
+    """Clear Paddle's global tracing tables if the `with` block raises.
+
+    Paddle 3 keeps a failed trace's values by id, and crashes if a later trace reuses one of the
+    ids.
+    """
     try:
         yield
     except BaseException:
-        # It has moved between releases.
-        homes = (f"paddle.jit.{name}.parameter_recorder" for name in ("dy2static", "pir_dy2static"))
-        module = next(filter(None, map(sys.modules.get, homes)), None)
+        # The recorder module has moved between Paddle releases.
+        paths = (f"paddle.jit.{name}.parameter_recorder" for name in ("dy2static", "pir_dy2static"))
+        module = next(filter(None, map(sys.modules.get, paths)), None)
         for name in ("_global_parameter_recorder", "_global_inplace_map"):
             for table in getattr(getattr(module, name, None), "__dict__", {}).values():
                 if isinstance(table, dict):
@@ -65,12 +69,12 @@ def cleaning_up_failed_trace() -> Iterator[None]:
 
 
 def graph_value(tensor: Tensor) -> Any:
-    """Return what stands for `tensor` in the program being traced; the raw tensor segfaults."""
+    """Return the graph value of `tensor` in the program being traced. The raw tensor segfaults."""
     return dygraph._convert_into_variable(tensor)
 
 
 def hidden_from_sot(function: F) -> F:
-    """Make `function` run as plain Python under SOT, which cannot follow `alias`."""
+    """Make `function` run as plain Python under Paddle's SOT tracer, which cannot trace `alias`."""
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -84,9 +88,10 @@ def hidden_from_sot(function: F) -> F:
 
 
 def untraced_copy(model: nn.Layer) -> nn.Layer:
-    """A deep copy that runs eagerly, whatever `to_static` has done to `model`.
+    """Return a deep copy of `model` that runs eagerly, even if `to_static` converted the model.
 
-    A plain one shares the original's cached programs on Paddle 3, and undoes its tracing on 2.6.
+    A plain `deepcopy` shares the original's cached programs on Paddle 3, and undoes the original's
+    tracing on 2.6.
     """
     attributes = (v for layer in model.sublayers(include_self=True) for v in vars(layer).values())
     left_out = {id(value): None for value in attributes if is_instance_of(value, "StaticFunction")}
@@ -95,7 +100,7 @@ def untraced_copy(model: nn.Layer) -> nn.Layer:
     for tensor, source in zip(tensors_of(copied), tensors_of(model)):
         tensor.name = source.name
     for layer in copied.sublayers(include_self=True):
-        _ = layer.forward  # one that was decorated in its class is recorded at the first read
+        _ = layer.forward  # a `forward` decorated in its class is registered on first access
         for name, original in layer._original_funcs.items():
             function = getattr(original, "__func__", original)
             vars(layer).pop(name, None)
@@ -108,7 +113,7 @@ def untraced_copy(model: nn.Layer) -> nn.Layer:
 def forget_traces(weights: Iterable[Tensor]) -> None:
     """Drop cached `to_static` programs that use `weights`, so that the next call traces again."""
     ids = {id(weight) for weight in weights}
-    # A model has no link to a traced parent or function that calls it.
+    # Search every cache: a model has no reference to a traced parent or function that calls it.
     for cache in live_instances(translator.ProgramCache):
         if any(
             id(tensor) in ids
@@ -122,6 +127,7 @@ def forget_traces(weights: Iterable[Tensor]) -> None:
 
 
 def _program_tensors(program: Any) -> list[Tensor]:
+    """Return the eager parameters and buffers that a cached `to_static` program uses."""
     # PIR gives (tensors, graph values); the old IR gives the tensors.
     found = program.parameters
     return found[0] if isinstance(found, tuple) else found

@@ -1,4 +1,4 @@
-"""Pruning an eager model: ASP's rules for what to prune, carried out by the core."""
+"""Pruning an eager model: ASP's rules select the weights, and the core library masks them."""
 
 from __future__ import annotations
 
@@ -33,17 +33,18 @@ _UNSUPPORTED = "not a Linear or Conv2D; asp.add_supported_layer adds it"
 
 @dataclass(frozen=True)
 class SupportedWeights:
-    """A model's weights as ASP sees them."""
+    """A model's weights, with the ones that ASP skips and the ones that a user function prunes."""
 
     weights: list[Weight]
     skipped: dict[Weight, str]
     functions: dict[Weight, registry.PruningFunction]
-    unmatched: list[str]  # excluded names
+    unmatched: list[str]  # excluded names that match nothing
 
 
 def supported_weights(model: nn.Layer) -> SupportedWeights:
+    """List a model's weights, and apply ASP's excluded names and added layers to them."""
     named_layers = list_layers(model)
-    weights = list_weights(named_layers, _added_layout)
+    weights = list_weights(named_layers, _fallback_layout)
     skipped, functions, unmatched = {}, {}, []
     for weight in weights:
         names = (registry.added_name(weight.tensor, use.owner.layer) for use in weight.uses)
@@ -60,19 +61,27 @@ def supported_weights(model: nn.Layer) -> SupportedWeights:
     return SupportedWeights(weights, skipped, functions, unmatched)
 
 
-def _added_layout(layer: nn.Layer, parameter: Tensor) -> Layout | None:
-    known = registry.added_name(parameter, layer) or _was_made_supported(parameter)
+def _fallback_layout(layer: nn.Layer, parameter: Tensor) -> Layout | None:
+    """Return an assumed layout for a parameter that ASP supports in an otherwise unknown layer.
+
+    Return None unless `add_supported_layer` covers the parameter, or a Linear or Conv2D created it.
+    """
+    known = registry.added_name(parameter, layer) or _created_by_linear_or_conv2d(parameter)
     return registry.assumed_layout(parameter.shape) if known else None
 
 
-def _was_made_supported(parameter: Tensor) -> bool:
-    """Whether a Linear or Conv2D made this weight, which QAT or `weight_norm` has since moved."""
+def _created_by_linear_or_conv2d(parameter: Tensor) -> bool:
+    """Whether a parameter's generated name and rank show that a Linear or Conv2D created it.
+
+    QAT or `weight_norm` may have moved the parameter out of that layer.
+    """
     made_by = re.match(r"(linear|conv2d)_\d+\.w_", parameter.name)
     return made_by is not None and len(parameter.shape) == (2 if made_by[1] == "linear" else 4)
 
 
 def _is_supported(weight: Weight) -> bool:
-    return _was_made_supported(weight.tensor) or any(
+    """Whether a weight belongs to a Linear, a Conv2D or a layer type registered with the core."""
+    return _created_by_linear_or_conv2d(weight.tensor) or any(
         is_linear(use.owner.layer)
         or isinstance(use.owner.layer, nn.Conv2D)
         or use.attribute in registered_names(use.owner.layer)
@@ -83,6 +92,7 @@ def _is_supported(weight: Weight) -> bool:
 def _excluded_by(
     name: str, named_layers: list[NamedLayer], weights: list[Weight]
 ) -> set[Weight] | None:
+    """Return the weights that one excluded name selects, or None if the name matches nothing."""
     layers = [named.layer for named in named_layers if named.layer.full_name() == name]
     picks = [picked_by(selector, named_layers, weights) for selector in (name, *layers)]
     if any(registry.names_parameter(name, p.name) for p in named_layers[0].layer.parameters()):
@@ -92,16 +102,21 @@ def _excluded_by(
 
 
 def prune_layers(model: nn.Layer, request: PruneRequest) -> dict[str, NDArray[Any]]:
+    """Prune an eager model in place, and return the masks by generated weight name."""
     pattern, found = request.pattern, supported_weights(model)
-    # A user's function decides for itself which shapes it takes, as an unstructured pattern does.
+    # A user's function may accept any shape, so plan its weights with an unstructured pattern.
     rules = [(set(found.functions), Unstructured(0.5)), (set(found.weights), pattern)]
-    # ASP spares a convolution only if it has fewer than m inputs.
+    # ASP leaves a convolution dense only if it has fewer than m inputs.
     forced = {w for w in found.weights if isinstance(w.main_use.owner.layer, nn.Conv2D)}
     plan = plan_for(found.weights, rules, found.skipped, forced)
     planned = {weight for _, group in plan.groups for weight in group}
-    ranked = [w for w in found.weights if w in planned and w not in found.functions]
-    updates = masks_for_plan(Plan([(pattern, ranked)]), as_method(None)) if ranked else {}
-    updates |= _ask_functions({w: f for w, f in found.functions.items() if w in planned}, request)
+    by_magnitude = [w for w in found.weights if w in planned and w not in found.functions]
+    updates = (
+        masks_for_plan(Plan([(pattern, by_magnitude)]), as_method(None)) if by_magnitude else {}
+    )
+    updates |= _call_pruning_functions(
+        {w: f for w, f in found.functions.items() if w in planned}, request
+    )
     registry.warn_of_unmatched(found.unmatched)
 
     masks = {
@@ -119,9 +134,13 @@ def prune_layers(model: nn.Layer, request: PruneRequest) -> dict[str, NDArray[An
     return masks
 
 
-def _ask_functions(
+def _call_pruning_functions(
     functions: dict[Weight, registry.PruningFunction], request: PruneRequest
 ) -> dict[Weight, MaskUpdate]:
+    """Call each weight's user-supplied pruning function, and return the mask updates.
+
+    In distributed training, every replica takes the first replica's result.
+    """
     if not functions:
         return {}
     updates, replicas = {}, Replicas()

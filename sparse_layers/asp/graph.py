@@ -18,38 +18,39 @@ from .registry import is_mask_key, mask_key
 
 @dataclass(frozen=True)
 class StaticParameter:
-    """A parameter that is a matrix, or that `add_supported_layer` covers."""
+    """A static program's parameter that has two or more axes, or was added as supported."""
 
     variable: Any
-    layout: Layout | None  # None if ASP does not prune it
-    reason: str | None  # why not, if the user may have expected otherwise
+    layout: Layout | None  # None if ASP does not prune the parameter
+    reason: str | None  # why the parameter stays dense, if that needs a warning
     function: registry.PruningFunction | None
-    masters: list[str]
-    escapes: bool  # whether the program updates it with no masking afterwards
+    masters: list[str]  # names of the float32 master copies
+    escapes: bool  # whether the program updates the parameter and does not mask it afterwards
 
 
 def static_parameters(program: Any) -> dict[str, StaticParameter]:
+    """Describe, by name, each parameter of a program that ASP might prune. Masks are left out."""
     operators, parameters = programs.operators(program), programs.parameters(program)
     weights = weights_of(operators, {name: variable.shape for name, variable in parameters.items()})
     masters = defaultdict(list)
     trainable = {name for name, variable in parameters.items() if programs.is_trainable(variable)}
-    escaping: set[Hashable] = set()
+    unmasked: set[Hashable] = set()
     for operator in operators:
         for key in operator.keys("x"):
             if operator.keys("y") == [mask_key(str(key))]:
-                escaping.discard(key)
+                unmasked.discard(key)
         for key in operator.keys("param"):
             # A pass may have fused the parameters into one buffer.
-            escaping |= {key} if key in parameters else trainable
+            unmasked |= {key} if key in parameters else trainable
         for name, master in zip(operator.keys("param"), operator.keys("master_param")):
             masters[name].append(str(master))
     found = {}
     for name, variable in parameters.items():
         weight, added = weights[name], registry.added_name(variable)
         if not is_mask_key(name) and (added or len(weight.shape) > 1):
-            layout, reason = _decide(weight, bool(added))
+            layout, reason = _layout_or_reason(weight, bool(added))
             function = registry.pruning_function(added)
-            escapes = name in escaping
+            escapes = name in unmasked
             found[name] = StaticParameter(
                 variable, layout, reason, function, masters[name], escapes
             )
@@ -57,25 +58,32 @@ def static_parameters(program: Any) -> dict[str, StaticParameter]:
 
 
 def has_updates(program: Any) -> bool:
+    """Whether a program contains an optimizer operator that updates parameters."""
     return any("param" in operator.inputs for operator in programs.operators(program))
 
 
 def program_using(variables: Sequence[Any]) -> Any:
-    """The program that runs a static layer's parameters; one that trains them, if any does."""
-    home, names = programs.program_of(variables[0]), {variable.name for variable in variables}
+    """Return the program whose operators read a static layer's parameters.
 
-    def uses_them(program: Any) -> bool:
+    The program that owns the parameters is tried first. Among the others, a training program wins.
+    """
+    owner, names = programs.program_of(variables[0]), {variable.name for variable in variables}
+
+    def reads_parameters(program: Any) -> bool:
         return any(v.key in names for op in programs.operators(program) for v in op.operands())
 
-    if uses_them(home):
-        return home
-    return max(filter(uses_them, programs.live_programs()), key=has_updates, default=home)
+    if reads_parameters(owner):
+        return owner
+    return max(filter(reads_parameters, programs.live_programs()), key=has_updates, default=owner)
 
 
 def excluded_in(
     program: Any, structured: Mapping[str, str], names: Sequence[str]
 ) -> dict[str, set[str]]:
-    """The parameters that each excluded name picks. `structured` maps a layer's keys to names."""
+    """Map each excluded name to the names of the program's parameters that it selects.
+
+    `structured` maps a layer's structured parameter names to the generated names.
+    """
     parameters = programs.parameters(program)
     return {
         name: {p for p in parameters if registry.names_parameter(name, p)}
@@ -84,8 +92,11 @@ def excluded_in(
     }
 
 
-def _decide(weight: ProgramWeight, added: bool) -> tuple[Layout | None, str | None]:
-    """Return the layout in which ASP prunes a weight, or None and any reason worth a warning."""
+def _layout_or_reason(weight: ProgramWeight, added: bool) -> tuple[Layout | None, str | None]:
+    """Return `(layout, None)` for a weight that ASP prunes, and `(None, reason)` for any other.
+
+    The reason is None if skipping the weight needs no warning.
+    """
     layouts, is_kernel_2d = weight.layouts, len(weight.shape) == 4
     if len(layouts) > 1:
         return None, "used by operators that reduce over different axes"

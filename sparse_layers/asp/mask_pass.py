@@ -16,8 +16,8 @@ NAME = "sparse_masks"
 def _add_masks(main: Any, startup: Any) -> None:
     """Give each prunable weight a mask of ones, which `prune_model` fills in later.
 
-    The weight and its master copies are multiplied by it at the end of the program. That is right
-    wherever other passes put the update, before this one or after, and twice is harmless.
+    The weight and its master copies are multiplied by the mask at the end of the program. That is
+    correct wherever earlier or later passes put the update. Applying the pass twice is safe.
     """
     if not has_updates(main):
         raise ValueError(
@@ -32,12 +32,12 @@ def _add_masks(main: Any, startup: Any) -> None:
 
 @functools.cache
 def _register() -> None:
-    """Make the pass known to Paddle's `new_pass`, once."""
+    """Register the pass with Paddle's `new_pass`. Calling it again has no effect."""
     programs.register_pass(NAME, _add_masks)
 
 
 def apply(main: Any, startup: Any) -> None:
-    """Apply the pass to a training program and its startup program."""
+    """Apply the masking pass to a training program and its startup program."""
     _register()
     programs.apply_pass(NAME, main, startup)
 

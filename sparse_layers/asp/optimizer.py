@@ -1,4 +1,4 @@
-"""ASP's `decorate`: the core's, plus static programs and ASP's optimizer checkpoints."""
+"""ASP's `decorate`, which adds static programs and masks in checkpoints to the core `decorate`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .registry import is_mask_key, mask_key
 
 Optimizer = TypeVar("Optimizer")
 
-_MARK = "_sparse_layers_asp"
+_STATE_ATTRIBUTE = "_sparse_layers_asp"
 
 
 def decorate(optimizer: Optimizer) -> Optimizer:
@@ -33,17 +33,17 @@ def decorate(optimizer: Optimizer) -> Optimizer:
         The same object.
 
     Raises:
-        TypeError: If `optimizer` is not one.
+        TypeError: If `optimizer` is not an optimizer.
 
     Example:
         >>> optimizer = asp.decorate(paddle.optimizer.SGD(parameters=model.parameters()))
     """
-    # The wrappers of static mode have `minimize` alone.
+    # Static-mode wrappers have only `minimize`, so they would fail the core's check.
     if isinstance(optimizer, type) or not callable(getattr(optimizer, "minimize", None)):
         core.check_optimizer(optimizer)
-    if _MARK in vars(optimizer):
+    if _STATE_ATTRIBUTE in vars(optimizer):
         return optimizer
-    state = vars(optimizer)[_MARK] = _State(optimizer)
+    state = vars(optimizer)[_STATE_ATTRIBUTE] = _State(optimizer)
     if _paddle.is_optimizer(optimizer):
         core.decorate(optimizer)
         for name in _paddle.UPDATE_METHODS:
@@ -56,12 +56,15 @@ def decorate(optimizer: Optimizer) -> Optimizer:
 
 
 class _State:
+    """The state shared by the wrapped methods of one decorated optimizer."""
+
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
         self.has_updated = False
 
 
 def _update(state: _State, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run an optimizer update. Before the first eager one, mask weights that are already N:M."""
     if not state.has_updated and paddle.in_dynamic_mode():
         resuming.adopt_zeros(core.parameters_of(state.optimizer))
         state.has_updated = True
@@ -78,6 +81,7 @@ def _minimize(
     *,
     parameters: Any = None,
 ) -> Any:
+    """Run the optimizer's `minimize`, then in static mode add the masking pass to the program."""
     # ASP and the static wrappers say `parameter_list`; Paddle's optimizers say `parameters`.
     chosen = parameters if parameter_list is None else parameter_list
     result = method(loss, startup_program, chosen, no_grad_set)
@@ -88,6 +92,7 @@ def _minimize(
 
 
 def _state_dict(state: _State, method: Any, /) -> dict[str, Any]:
+    """Return the optimizer's state dict, with each weight's mask added under ASP's key."""
     saved = dict(method())
     for parameter in core.parameters_of(state.optimizer):
         if binding := binding_of(parameter):
@@ -98,6 +103,7 @@ def _state_dict(state: _State, method: Any, /) -> dict[str, Any]:
 
 
 def _set_state_dict(state: _State, method: Any, /, state_dict: Mapping[str, Any]) -> Any:
+    """Load an optimizer's state dict, and apply the masks in it to the optimizer's weights."""
     state_dict = {key: _paddle.untagged(value) for key, value in state_dict.items()}
     updates = resuming.saved_masks(core.parameters_of(state.optimizer), state_dict)
     result = method({k: v for k, v in state_dict.items() if not is_mask_key(k)})

@@ -1,4 +1,4 @@
-"""`prune_model`."""
+"""`prune_model`, which validates its arguments and dispatches to eager or static pruning."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ALGORITHMS = {algorithm.name.lower(): algorithm for algorithm in MaskAlgo}
 def prune_model(
     model: Any, n: int = 2, m: int = 4, mask_algo: str = "mask_1d", with_mask: bool = True
 ) -> dict[str, NDArray[Any]]:
-    """Prune the Linear and Conv2D weights of a model, and those added, by magnitude.
+    """Prune a model's Linear, Conv2D and `add_supported_layer` weights by magnitude.
 
     Args:
         model: A `paddle.nn.Layer`, or a static `Program` whose startup program has run. In static
@@ -60,6 +60,7 @@ def prune_model(
     structured = {name: parameter.name for name, parameter in named.items()}
     variables = list(named.values())
     program = program_using(variables)
-    # The user may never have seen the program that a layer ends up in, as under `paddle.Model`.
+    # `program` may be one that the user never sees, as under `paddle.Model`, so read the exclusions
+    # of the parameters' own program and of the default program.
     names = [*excluded_names(programs.program_of(variables[0])), *excluded_names()]
     return prune_program(program, request, excluded_in(program, structured, names))

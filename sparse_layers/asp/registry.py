@@ -1,4 +1,4 @@
-"""ASP's names: of excluded layers, of added layers and of masks. No model is held here."""
+"""ASP's process-wide excluded names and added layers, and its mask keys. No model is held here."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ _added: dict[str, PruningFunction | None] = {}
 
 
 def set_excluded_layers(param_names: str | Iterable[str], main_program: Any = None) -> None:
-    """Add to the names that `prune_model` leaves dense.
+    """Add names to the list of layers and parameters that `prune_model` leaves dense.
 
     Args:
         param_names: One name or several. Each is a whole generated name (`"linear_0"`,
             `"linear_0.w_0"`), or a structured name or glob as `sparsify` takes it.
-        main_program: The program that they hold for. Eager models use the default one.
+        main_program: The program that the names apply to. Eager models use the default one.
 
     Raises:
         TypeError: For an argument of the wrong kind. No name is then added.
@@ -39,21 +39,21 @@ def set_excluded_layers(param_names: str | Iterable[str], main_program: Any = No
     for name in names:
         if not isinstance(name, str):
             raise TypeError(f"param_names takes strings, got {type(name).__name__}")
-    _excluded.setdefault(_program(main_program), []).extend(map(str, names))
+    _excluded.setdefault(_program_or_default(main_program), []).extend(map(str, names))
 
 
 def reset_excluded_layers(main_program: Any = None) -> None:
-    """Forget the excluded names of one program, or of all."""
+    """Forget the excluded names of one program, or of all programs."""
     if main_program is None:
         _excluded.clear()
     else:
-        _excluded.pop(_program(main_program), None)
+        _excluded.pop(_program_or_default(main_program), None)
 
 
 def add_supported_layer(
     layer: nn.Layer | type[nn.Layer] | str, pruning_func: PruningFunction | None = None
 ) -> None:
-    """Have `prune_model` prune another kind of layer, or prune one in your own way.
+    """Make `prune_model` prune another kind of layer, optionally with your own function.
 
     Args:
         layer: A layer class, an instance that stands for its class, or a generated name: of a
@@ -72,18 +72,20 @@ def add_supported_layer(
     _added[layer if isinstance(layer, str) else _paddle.generated_type_name(cls)] = pruning_func
 
 
-def _program(program: Any) -> Any:
+def _program_or_default(program: Any) -> Any:
+    """Return `program` after checking its type, or the default main program for None."""
     if program is not None and not programs.is_program(program):
         raise TypeError(f"main_program must be a Program, got {type(program).__name__}")
     return static.default_main_program() if program is None else program
 
 
 def excluded_names(program: Any = None) -> list[str]:
-    return _excluded.get(_program(program), [])
+    """Return the names excluded for `program`, or for the default main program."""
+    return _excluded.get(_program_or_default(program), [])
 
 
 def mask_key(weight_name: str) -> str:
-    """Where Paddle's ASP keeps a mask: in an optimizer's state dict, and in a program."""
+    """Return the name of a weight's mask in Paddle's ASP, in a state dict or a program."""
     return f"{weight_name}.asp_mask"
 
 
@@ -92,12 +94,13 @@ def is_mask_key(name: str) -> bool:
 
 
 def names_parameter(name: str, parameter_name: str) -> bool:
-    """Whether `name` is a parameter's generated name, or that of its layer."""
+    """Whether `name` is a parameter's generated name, or the generated name of its layer."""
     return f"{parameter_name}.".startswith(f"{name}.")
 
 
 def warn_of_unmatched(names: Iterable[str]) -> None:
-    # No error, since one list serves every model in the process.
+    """Warn that these excluded names match nothing in the model, if any names are given."""
+    # Not an error, since one list serves every model in the process.
     if unmatched := sorted(set(names)):
         warn(
             f"the excluded names {unmatched} match nothing in this model; "
@@ -106,7 +109,7 @@ def warn_of_unmatched(names: Iterable[str]) -> None:
 
 
 def added_name(parameter: Any, layer: nn.Layer | None = None) -> str | None:
-    """The most specific name under which `add_supported_layer` covers this parameter, if any."""
+    """Return the most specific `add_supported_layer` name that covers a parameter, or None."""
     owner, _, suffix = parameter.name.partition(".")
     names = [parameter.name] if parameter.shape else []
     is_weight = suffix.startswith("w_") or (len(parameter.shape) > 1 and suffix[:2] != "b_")
@@ -119,11 +122,15 @@ def added_name(parameter: Any, layer: nn.Layer | None = None) -> str | None:
 
 
 def pruning_function(name: str | None) -> PruningFunction | None:
+    """Return the user's pruning function that was added under `name`, or None."""
     return None if name is None else _added[name]
 
 
 def assumed_layout(shape: Sequence[int]) -> Layout:
-    """The layout of an added weight whose use is unknown: a Conv2D's for four axes, else axis 0."""
+    """Guess the layout of a weight whose use is unknown.
+
+    A weight with four axes is treated as a Conv2D kernel. Any other is reduced along axis 0.
+    """
     if len(shape) == 4:
         return Layout.convolution(shape, 1, transposed=False)
     return Layout.along(shape, 0)

@@ -1,4 +1,4 @@
-"""What a call of `prune_model` asks for, and the steps that eager and static pruning share."""
+"""The arguments of a `prune_model` call, and the steps that eager and static pruning share."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from .registry import PruningFunction
 
 @dataclass(frozen=True)
 class PruneRequest:
+    """The pruning options of one `prune_model` call."""
+
     n: int
     m: int
     algorithm: MaskAlgo
@@ -34,7 +36,7 @@ class PruneRequest:
     def ask(
         self, function: PruningFunction, name: str, weight: Tensor, layout: Layout
     ) -> MaskUpdate:
-        """Return what `function` makes of a copy of `weight`, after checking it."""
+        """Call a user's pruning function on a copy of `weight`, and return a checked update."""
         result = function(to_array(weight), self.m, self.n, self.algorithm, name)
         where = f'the pruning function for "{name}"'
         if not isinstance(result, (tuple, list)) or len(result) != 2:
@@ -54,13 +56,13 @@ class PruneRequest:
 
 
 def returned_mask(weight: Tensor, update: MaskUpdate | None) -> NDArray[Any]:
-    """A mask as `prune_model` returns it: ones for a weight that it could not prune."""
+    """Return a weight's mask as a NumPy array, or all ones if the weight has no update."""
     dtype = array_dtype(weight)
     return update.mask.numpy().astype(dtype) if update else np.ones(weight.shape, dtype)
 
 
 def write_pruned(tensor: Tensor, update: MaskUpdate) -> None:
-    """Carry out a choice, in place, on a weight or a master copy that has no binding."""
+    """Write an update's values and zeros into a weight or master copy, without binding a mask."""
     with _paddle.computing_on(tensor):
         if update.values is not None:
             paddle.assign(update.values.astype(tensor.dtype), _paddle.alias(tensor))

@@ -1,4 +1,4 @@
-"""Putting masks back on the Parameters of a resumed run that has not called `prune_model`."""
+"""Restoring the masks of a resumed run that has not called `prune_model`."""
 
 from __future__ import annotations
 
@@ -24,36 +24,40 @@ from . import registry
 from .dynamic import UNMASKED, supported_weights
 from .registry import is_mask_key, mask_key
 
-_EXPECTED = NM(2, 4)
+_DEFAULT_PATTERN = NM(2, 4)
 
 
 def saved_masks(parameters: list[Tensor], state: Mapping[str, Any]) -> dict[Weight, MaskUpdate]:
-    """Read and check the masks that `state` has for these Parameters, changing nothing."""
+    """Return validated updates for the masks that an optimizer state dict has for `parameters`.
+
+    No weight or mask is changed.
+    """
     keys = {key for key in state if is_mask_key(key)}
     if not keys:
         return {}
-    weights = _prunable(parameters)
+    weights = _prunable_weights(parameters)
     missing = [w.tensor.name for w in weights if mask_key(w.tensor.name) not in keys]
-    if missing and (foreign := keys - {mask_key(parameter.name) for parameter in parameters}):
+    if missing and (unknown := keys - {mask_key(parameter.name) for parameter in parameters}):
         raise ValueError(
-            f'the state has "{min(foreign)}", which fits no parameter of this optimizer, and no '
+            f'the state has "{min(unknown)}", which fits no parameter of this optimizer, and no '
             f'mask for "{missing[0]}". Build the layers in the order of the run that saved it, '
             "since their generated names depend on that"
         )
     updates = {}
-    # Under a schedule the masks are the model's, and putting these on would end it.
+    # A scheduled weight gets its mask from the model. Applying a saved one would end the schedule.
     for weight in (w for w in weights if not (w.binding and w.binding.schedule_entry)):
         key, layout = mask_key(weight.tensor.name), weight.main_use.layout
         # Paddle's ASP saves ones for a weight that it has not pruned.
-        if key not in keys or bool((mask := _checked(key, state[key], weight.tensor)).all()):
+        if key not in keys or bool((mask := _validated_mask(key, state[key], weight.tensor)).all()):
             continue
         layout = layout or registry.assumed_layout(weight.tensor.shape)
-        expected = weight.binding.pattern if weight.binding else _EXPECTED
+        expected = weight.binding.pattern if weight.binding else _DEFAULT_PATTERN
         updates[weight] = MaskUpdate(layout, expected, mask, None, is_external=True)
-    return _sparing_loaded_weights(updates)
+    return _drop_conflicting_updates(updates)
 
 
-def _checked(key: str, mask: Any, weight: Tensor) -> Tensor:
+def _validated_mask(key: str, mask: Any, weight: Tensor) -> Tensor:
+    """Check a saved mask's type and shape, and return it as booleans on the weight's device."""
     shape = list(weight.shape)
     if not isinstance(mask, (Tensor, np.ndarray)) or list(mask.shape) != shape:
         got = list(mask.shape) if hasattr(mask, "shape") else type(mask).__name__
@@ -61,40 +65,45 @@ def _checked(key: str, mask: Any, weight: Tensor) -> Tensor:
     return _paddle.copy_beside(nonzero(mask) if isinstance(mask, Tensor) else mask != 0, weight)
 
 
-def _sparing_loaded_weights(updates: dict[Weight, MaskUpdate]) -> dict[Weight, MaskUpdate]:
-    """Leave out the masks that would cut into weights which were loaded sparse."""
-    spared = [
+def _drop_conflicting_updates(updates: dict[Weight, MaskUpdate]) -> dict[Weight, MaskUpdate]:
+    """Drop, with a warning, each update that would prune non-zeros of a weight loaded sparse."""
+    conflicts = [
         weight
         for weight, update in updates.items()
-        if exceeds(nonzero(weight.tensor), update.mask) and _came_sparse(weight)
+        if exceeds(nonzero(weight.tensor), update.mask) and _was_loaded_sparse(weight)
     ]
-    if spared:
+    if conflicts:
         warn(
-            f'the saved masks do not fit the sparse weights, such as "{spared[0].tensor.name}"; '
+            f'the saved masks do not fit the sparse weights, such as "{conflicts[0].tensor.name}"; '
             "those keep their own zeros. Are the two checkpoints from the same run?"
         )
-    return {weight: update for weight, update in updates.items() if weight not in spared}
+    return {weight: update for weight, update in updates.items() if weight not in conflicts}
 
 
-def _came_sparse(weight: Weight) -> bool:
+def _was_loaded_sparse(weight: Weight) -> bool:
+    """Whether a weight was already sparse when it was loaded, rather than pruned in this run."""
     if weight.binding is None:
-        return _own_pattern(weight) is not None
-    # Its mask was loaded, or was made without losing anything.
+        return _detect_pattern(weight) is not None
+    # None means that the mask was loaded, and 1.0 that it pruned only zeros.
     return weight.binding.origin.kept_magnitude in (None, 1.0)
 
 
 def install(updates: dict[Weight, MaskUpdate]) -> None:
+    """Apply restored masks to their weights. Interrupts wait until that is done."""
     if updates:
         with uninterrupted():
-            apply_masks(Plan([(_EXPECTED, list(updates))]), updates)
+            apply_masks(Plan([(_DEFAULT_PATTERN, list(updates))]), updates)
 
 
 def adopt_zeros(parameters: list[Tensor]) -> None:
-    """Mask the weights that are N:M already, as those loaded from a pruned checkpoint are."""
-    suspects = [p for p in parameters if _has_loose_zeros(p)]
+    """Mask, with a warning, the unmasked weights whose zeros already form an N:M pattern.
+
+    Such weights usually come from a pruned checkpoint.
+    """
+    candidates = [p for p in parameters if _has_unmasked_zeros(p)]
     updates = {}
-    for weight in _prunable(suspects):
-        if (layout := weight.main_use.layout) and (pattern := _own_pattern(weight)):
+    for weight in _prunable_weights(candidates):
+        if (layout := weight.main_use.layout) and (pattern := _detect_pattern(weight)):
             updates[weight] = MaskUpdate(
                 layout, pattern, nonzero(weight.tensor), None, is_external=True
             )
@@ -108,44 +117,51 @@ def adopt_zeros(parameters: list[Tensor]) -> None:
     install(updates)
 
 
-def _has_loose_zeros(parameter: Tensor) -> bool:
+def _has_unmasked_zeros(parameter: Tensor) -> bool:
+    """Whether a parameter of two or more axes contains zeros but has no mask.
+
+    A parameter that was pruned with `with_mask=False` does not count.
+    """
     if binding_of(parameter) or hasattr(parameter, UNMASKED) or not _paddle.has_values(parameter):
         return False
     return len(parameter.shape) > 1 and not bool(nonzero(parameter).all())
 
 
-def _own_pattern(weight: Weight) -> NM | None:
-    """The N:M pattern of a weight's zeros, if pruning is their likely cause."""
+def _detect_pattern(weight: Weight) -> NM | None:
+    """Return the N:M pattern of a weight's zeros if pruning likely caused them, else None."""
     layout = weight.main_use.layout
     if layout is None or weight.obstacle():
         return None
     with _paddle.computing_on(weight.tensor):
-        sizes, support = magnitude(weight.tensor), layout.to_matrices(nonzero(weight.tensor))
-        # Initialisers give N:M too: equal values, as in an identity, or whole inputs of zeros.
-        varied = bool(((sizes > 0) & (sizes < sizes.max())).any())
+        magnitudes, support = magnitude(weight.tensor), layout.to_matrices(nonzero(weight.tensor))
+        # Rule out initialisers that also fit N:M: equal values (an identity), or all-zero inputs.
+        varied = bool(((magnitudes > 0) & (magnitudes < magnitudes.max())).any())
         scattered = layout.stack[1] == 1 or exceeds(support.any(axis=1), support.all(axis=1))
-        pattern = pattern_of(support, _EXPECTED) if varied and scattered else None
+        pattern = pattern_of(support, _DEFAULT_PATTERN) if varied and scattered else None
     return pattern if isinstance(pattern, NM) and not pattern.obstacle(layout) else None
 
 
-def _prunable(parameters: list[Tensor]) -> list[Weight]:
-    """Those that ASP would prune or has masked. A Parameter has no link to its layer, so search."""
+def _prunable_weights(parameters: list[Tensor]) -> list[Weight]:
+    """Return the weights among `parameters` that ASP would prune or that already have a mask.
+
+    A Parameter has no reference to its layer, so the garbage collector is used to find the models.
+    """
     if not parameters:
         return []
     ids = set(map(id, parameters))
     layers = [layer for layer in _paddle.live_instances(nn.Layer) if _paddle.is_built(layer)]
-    inner = {id(child) for layer in layers for _, child in _paddle.children(layer)}
-    held = {
+    child_ids = {id(child) for layer in layers for _, child in _paddle.children(layer)}
+    ids_by_root = {
         root: ids.intersection(map(id, root.parameters()))
         for root in layers
-        if id(root) not in inner
+        if id(root) not in child_ids
     }
-    if ids != set().union(*held.values()) and gc.get_freeze_count():
+    if ids != set().union(*ids_by_root.values()) and gc.get_freeze_count():
         warn(
             "gc.freeze() hides the model from its optimizer, so masks cannot be restored; call "
             "asp.prune_model after loading the weights"
         )
-    models = [supported_weights(root) for root, own in held.items() if own]
+    models = [supported_weights(root) for root, root_ids in ids_by_root.items() if root_ids]
     weights = {
         id(w.tensor): w for s in models for w in s.weights if w.binding or w not in s.skipped
     }

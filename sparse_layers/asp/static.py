@@ -1,4 +1,4 @@
-"""Pruning a static program's weights, where they lie in the current scope."""
+"""Pruning a static program's weights in place, in the current scope."""
 
 from __future__ import annotations
 
@@ -24,31 +24,37 @@ from .request import PruneRequest, returned_mask, write_pruned
 def prune_program(
     program: Any, request: PruneRequest, exclusions: Mapping[str, set[str]]
 ) -> dict[str, NDArray[Any]]:
+    """Prune a static program's weights in the current scope, and return the masks by name.
+
+    `exclusions` maps each excluded name to the parameter names that it selects.
+    """
     pattern, weights = request.pattern, static_parameters(program)
     excluded = set().union(*exclusions.values())
-    wanted = {name: weight for name, weight in weights.items() if name not in excluded}
-    reasons = {name: weight.reason for name, weight in wanted.items() if weight.reason}
+    included = {name: weight for name, weight in weights.items() if name not in excluded}
+    reasons = {name: weight.reason for name, weight in included.items() if weight.reason}
     updates, tensors = {}, {}
     with _paddle.eager_mode():
-        for name, weight in wanted.items():
+        for name, weight in included.items():
             if weight.layout is None:
                 continue
             tensors[name] = _values_of(name)
             if not weight.function and (obstacle := pattern.obstacle(weight.layout)):
                 reasons[name] = obstacle
             else:
-                updates[name] = _choose(name, weight, tensors[name], request)
+                updates[name] = _compute_update(name, weight, tensors[name], request)
         masks = {name: returned_mask(tensor, updates.get(name)) for name, tensor in tensors.items()}
         if not updates:
             why = {name: reasons.get(name, "excluded, or an embedding") for name in weights}
             raise ValueError(nothing_to_prune(why))
-        # A program cloned for testing has no masks itself, but shares the training one's scope.
-        present = programs.parameters(program)
-        held = {
-            n for n in updates if mask_key(n) in present or programs.stored(mask_key(n)) is not None
+        # A program cloned for testing has no masks itself, but shares the training program's scope.
+        parameters = programs.parameters(program)
+        with_masks = {
+            n
+            for n in updates
+            if mask_key(n) in parameters or programs.stored(mask_key(n)) is not None
         }
         if request.with_mask:
-            _check_masks(program, {name: weights[name] for name in updates}, held)
+            _check_masks(program, {name: weights[name] for name in updates}, with_masks)
         registry.warn_of_unmatched(name for name, picked in exclusions.items() if not picked)
         if reasons:
             lines = [f"{name}: {reason}" for name, reason in reasons.items()]
@@ -58,12 +64,13 @@ def prune_program(
                 for target in (tensors[name], *map(programs.stored, weights[name].masters)):
                     if target is not None:
                         write_pruned(target, update)
-                if name in held:
+                if name in with_masks:
                     programs.store(mask_key(name), update.mask.astype(tensors[name].dtype))
     return masks
 
 
 def _values_of(name: str) -> Tensor:
+    """Return a parameter's tensor from the current scope. Raise if it is missing or not finite."""
     values = programs.stored(name)
     if values is None:
         raise RuntimeError(
@@ -75,24 +82,30 @@ def _values_of(name: str) -> Tensor:
     return values
 
 
-def _check_masks(program: Any, weights: Mapping[str, StaticParameter], held: set[str]) -> None:
+def _check_masks(
+    program: Any, weights: Mapping[str, StaticParameter], with_masks: set[str]
+) -> None:
+    """Raise if training could update one of `weights` without masking it afterwards."""
     if has_updates(program):
-        loose = [name for name, weight in weights.items() if weight.escapes]
+        unmasked = [name for name, weight in weights.items() if weight.escapes]
     else:
-        loose = [
-            n for n, w in weights.items() if programs.is_trainable(w.variable) and n not in held
+        unmasked = [
+            n
+            for n, w in weights.items()
+            if programs.is_trainable(w.variable) and n not in with_masks
         ]
-    if loose:
+    if unmasked:
         raise RuntimeError(
-            f'no mask follows the update of "{loose[0]}", so training would '
+            f'no mask follows the update of "{unmasked[0]}", so training would '
             "make it dense again. First call asp.decorate(optimizer).minimize(loss) on the "
             "outermost optimizer, with the same exclusions; or pass with_mask=False for inference"
         )
 
 
-def _choose(
+def _compute_update(
     name: str, weight: StaticParameter, values: Tensor, request: PruneRequest
 ) -> MaskUpdate:
+    """Compute a weight's mask update, with the user's pruning function or else by magnitude."""
     assert weight.layout is not None
     if weight.function:
         return request.ask(weight.function, name, values, weight.layout)

@@ -35,7 +35,7 @@ _Member = TypeVar("_Member", bound=Enum)
 
 
 class CheckMethod(Enum):
-    """The checks. Each value names the function that applies it to a matrix."""
+    """The sparsity checks. Each value names the function that runs the check on a matrix."""
 
     CHECK_1D = "check_mask_1d"
     CHECK_2D = "check_mask_2d"
@@ -43,7 +43,7 @@ class CheckMethod(Enum):
     @staticmethod
     def get_checking_method(mask_algo: MaskAlgo) -> CheckMethod:
         """Return the check that the masks of `mask_algo` pass."""
-        is_1d = _member(MaskAlgo, mask_algo, "mask_algo") is MaskAlgo.MASK_1D
+        is_1d = _enum_member(MaskAlgo, mask_algo, "mask_algo") is MaskAlgo.MASK_1D
         return CheckMethod.CHECK_1D if is_1d else CheckMethod.CHECK_2D
 
 
@@ -61,13 +61,13 @@ def get_mask_1d(mat: ArrayLike, n: int, m: int) -> NDArray[Any]:
 def get_mask_2d_greedy(mat: ArrayLike, n: int, m: int) -> NDArray[Any]:
     """Return a float64 mask that keeps `n` in each row and column of every `m` x `m` tile.
 
-    It takes the largest magnitudes first, then fills any row that this has left short.
+    The largest magnitudes are kept first. Any row with fewer than `n` is then filled up.
     """
     return create_mask(_as_matrix(mat), MaskAlgo.MASK_2D_GREEDY, n, m).astype(np.float64)
 
 
 def get_mask_2d_best(mat: ArrayLike, n: int, m: int) -> NDArray[Any]:
-    """Like `get_mask_2d_greedy`, but keep the most magnitude: exactly so for `m` up to 4."""
+    """Like `get_mask_2d_greedy`, but maximise the kept magnitude. Optimal for `m` up to 4."""
     return create_mask(_as_matrix(mat), MaskAlgo.MASK_2D_BEST, n, m).astype(np.float64)
 
 
@@ -97,15 +97,15 @@ def create_mask(
         TypeError: For an argument of the wrong kind.
         ValueError: For a bad shape, `n` or `m`, or values that are not finite.
     """
-    algorithm, array = _member(MaskAlgo, func_name, "func_name"), _as_array(tensor)
+    algorithm, array = _enum_member(MaskAlgo, func_name, "func_name"), _as_array(tensor)
     layout, kept = _layout_of(array), kept_by(algorithm, n, m)
     if not np.isfinite(array).all():
         raise ValueError("the values hold NaN or infinity, so they cannot be ranked")
     if kept in (0, m):
         return np.full_like(array, kept > 0)
-    sizes = np.abs(array if array.dtype == np.float32 else array.astype(np.float64))
+    magnitudes = np.abs(array if array.dtype == np.float32 else array.astype(np.float64))
     with _paddle.eager_mode():
-        mask = pattern_for(algorithm, n, m).mask(layout.to_matrices(paddle.to_tensor(sizes)))
+        mask = pattern_for(algorithm, n, m).mask(layout.to_matrices(paddle.to_tensor(magnitudes)))
         return layout.to_stored(mask).numpy().astype(array.dtype)
 
 
@@ -113,7 +113,7 @@ def check_sparsity(
     tensor: ArrayLike, func_name: CheckMethod = CheckMethod.CHECK_1D, n: int = 2, m: int = 4
 ) -> bool:
     """Whether `tensor` is n:m sparse. The arguments and errors are as for `create_mask`."""
-    is_1d = _member(CheckMethod, func_name, "func_name") is CheckMethod.CHECK_1D
+    is_1d = _enum_member(CheckMethod, func_name, "func_name") is CheckMethod.CHECK_1D
     algorithm = MaskAlgo.MASK_1D if is_1d else MaskAlgo.MASK_2D_BEST
     support = _as_array(tensor) != 0
     layout, kept = _layout_of(support), kept_by(algorithm, n, m)
@@ -124,6 +124,7 @@ def check_sparsity(
 
 
 def _as_array(values: object) -> NDArray[Any]:
+    """Convert a tensor or an array-like to a NumPy array. Raise if it is empty or not numeric."""
     array = to_array(values) if isinstance(values, paddle.Tensor) else np.asarray(values)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"expected an array or a tensor of numbers, got {type(values).__name__}")
@@ -133,6 +134,7 @@ def _as_array(values: object) -> NDArray[Any]:
 
 
 def _as_matrix(values: object) -> NDArray[Any]:
+    """Convert `values` to a numeric NumPy array. Raise unless it has two axes."""
     array = _as_array(values)
     if array.ndim != 2:
         raise ValueError(f"mat must be a matrix, got shape {list(array.shape)}")
@@ -140,13 +142,15 @@ def _as_matrix(values: object) -> NDArray[Any]:
 
 
 def _layout_of(array: NDArray[Any]) -> Layout:
+    """Return ASP's layout for an array: groups run along the last axis, or the third of four."""
     if not 1 <= array.ndim <= 4:
         raise ValueError(f"tensor must have one to four axes, got shape {list(array.shape)}")
     return Layout.along(array.shape, min(array.ndim - 1, 2))
 
 
-def _member(cls: type[_Member], value: object, argument: str) -> _Member:
-    # By value, so that the members of Paddle's own enums count too.
+def _enum_member(cls: type[_Member], value: object, argument: str) -> _Member:
+    """Return the member of the enum `cls` that has the same value as the enum member `value`."""
+    # Compare by value, so that members of Paddle's own enums are accepted too.
     for member in cls:
         if isinstance(value, Enum) and value.value == member.value:
             return member

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from .._paddle.operators import Operator
 from ..patterns.layout import Layout
 
-# For each product, its two factors: the slot, and the attribute that may transpose it.
+# For each matrix product, its two operands as (input slot, attribute that transposes the input).
 _X, _Y = ("x", "transpose_x"), ("y", "transpose_y")
 _PRODUCTS = {
     **dict.fromkeys(["matmul", "mul", "addmm", "fused_gemm_epilogue", "gemm_epilogue"], (_X, _Y)),
@@ -17,19 +17,21 @@ _PRODUCTS = {
 }
 _CONVOLUTIONS = ("conv2d", "depthwise_conv2d", "conv3d")
 _LOOKUPS = ("embedding", "c_embedding")
-# Operators that hand a weight's values on, as AMP's casts do.
+# Operators whose output is a copy of the input's values, such as AMP's casts.
 _COPIES = ("cast", "assign", "share_data", "transpose")
 
 
 @dataclass(frozen=True)
 class OperatorUse:
+    """How one matrix product, convolution or embedding lookup reads a weight."""
+
     layout: Layout | None  # None for an embedding's lookup
-    groups: int | None = None  # of a convolution
-    transposed: bool = False  # likewise
+    groups: int | None = None  # None unless the operator is a convolution
+    transposed: bool = False  # whether the operator is a transposed convolution
 
 
 class UseIndex:
-    """Who reads each value of a program."""
+    """An index from each value of a program to the operators that read the value."""
 
     def __init__(self, operators: Iterable[Operator]) -> None:
         self._readers = defaultdict(list)
@@ -39,12 +41,17 @@ class UseIndex:
                     self._readers[key].append((slot, operator))
 
     def of(self, key: Hashable, shape: tuple[int, ...]) -> list[OperatorUse]:
+        """Return the uses of the weight `key`, including those via casts, copies and transposes."""
         return list(self._follow(key, shape, tuple(range(len(shape))), {key}))
 
     def _follow(
         self, key: Hashable, shape: tuple[int, ...], axes: tuple[int, ...], seen: set[Hashable]
     ) -> Iterator[OperatorUse]:
-        """The uses of a copy of a weight, which has the weight's axes in this order."""
+        """Yield the uses of the value `key`, which is a weight or a copy, and of its copies.
+
+        `shape` is the weight's own shape, and `axes` is the order of the weight's axes in this
+        value.
+        """
         for slot, operator in self._readers.get(key, ()):
             kind, attributes = operator.kind, operator.attributes
             if kind in _COPIES and slot == "x":

@@ -13,8 +13,8 @@ from ..model.layer_types import LOOKED_UP, TIED, why_convolution_dense
 from ..patterns.layout import Layout
 from .uses import OperatorUse, UseIndex
 
-# These leave a weight's zeros where they are. Conv1D gives its weight a last axis of one.
-_SAME_ZEROS = ("cast", "assign", "unsqueeze", "quantize_linear", "dequantize_linear")
+# Operators that keep a weight's zeros in place. Conv1D unsqueezes a last axis onto its weight.
+_ZERO_PRESERVING = ("cast", "assign", "unsqueeze", "quantize_linear", "dequantize_linear")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class ProgramWeight:
 
     @property
     def layouts(self) -> tuple[Layout, ...]:
-        """One layout for each different way in which the weight is multiplied."""
+        """The distinct layouts in which products and convolutions use the weight."""
         return tuple(dict.fromkeys(use.layout for use in self.uses if use.layout))
 
     @property
@@ -36,7 +36,7 @@ class ProgramWeight:
         return any(use.layout is None for use in self.uses)
 
     def why_dense_by_default(self) -> str | None:
-        """Say why `sparsify` would leave such a weight dense unless forced, if it would."""
+        """Return why `sparsify` would leave this weight dense unless forced, or None."""
         if self.is_looked_up:
             return TIED if self.layouts else LOOKED_UP
         convolutions = ((use.layout, use.groups) for use in self.uses if use.layout and use.groups)
@@ -53,8 +53,8 @@ def weights_of(
     Args:
         operators: The program's operators, in running order.
         shapes: The shape of each stored tensor, by name.
-        values: Their values. With these, a weight is also followed through a multiplication by its
-            mask and through quantisers, and the masks are left out of the result.
+        values: The stored tensors. If given, a weight is also followed through multiplication by
+            its mask and through quantisers, and the masks are left out of the result.
     """
     masks: dict[str, str] = {}
     if values is not None:
@@ -81,7 +81,7 @@ def _without_masking(
         x, y = (next(iter(operator.inputs.get(slot, ())), None) for slot in ("x", "y"))
         factors = [sources.get(value.key) if value else None for value in (x, y)]
         quantises = operator.kind.startswith("fake_") and "quantize" in operator.kind
-        weight = x if quantises or operator.kind in _SAME_ZEROS else None
+        weight = x if quantises or operator.kind in _ZERO_PRESERVING else None
         if operator.kind == "multiply":
             for value, name, mask in zip((x, y), factors, reversed(factors)):
                 if name and mask and _is_mask(tensors[mask], tensors[name]):
@@ -97,5 +97,6 @@ def _without_masking(
 
 
 def _is_mask(mask: Array, weight: Array) -> bool:
+    """Whether `mask` looks like a mask of `weight`: same shape, and all its non-zeros equal."""
     kept = mask[support_of(mask)] if mask.shape == weight.shape and is_weight(weight) else None
     return kept is not None and bool(np.all(kept == kept[:1]))
