@@ -1,4 +1,4 @@
-"""Reading the user's `data`, once."""
+"""Reading the user's calibration `data` into a list of batches, in a single pass."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from ..model.examples import as_tensors, tensors_in
 
 
 def read_batches(data: Any, model: nn.Layer) -> list[Any]:
+    """Return a copy of each batch of `data` as tensors. Raise for a wrong type, NaN or no data."""
     kind = type(data).__name__
     if isinstance(data, (np.ndarray, paddle.Tensor, Mapping)):
         raise TypeError(f"data must be an iterable of batches, got one {kind}; write data=[batch]")

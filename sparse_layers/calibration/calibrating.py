@@ -1,4 +1,4 @@
-"""Solving each weight of a copy of the model in turn. The model itself is only read."""
+"""Solving for each weight in turn, on a copy of the model. The original is only read."""
 
 from __future__ import annotations
 
@@ -26,13 +26,16 @@ from .progress import Progress
 from .samples import can_sample, groups_of, is_plain, samples
 
 _FALLBACK = "pruned by magnitude: "
-_DEAD = 1e-10  # of the mean energy of an input
+_DEAD_ENERGY = 1e-10  # an input is dead at or below this share of the mean energy
 
 
 def calibrate(
     model: nn.Layer, updates: dict[Weight, MaskUpdate], solver: Solver, data: Any
 ) -> list[tuple[Tensor, Tensor]]:
-    """Replace choices that were made by magnitude, and return any biases with their new values.
+    """Replace the magnitude-based mask updates in `updates` with calibrated ones.
+
+    Returns:
+        Each bias that may be refitted, paired with its new values.
 
     Raises:
         ValueError: If the data is not finite, or the model fails on it.
@@ -46,14 +49,24 @@ def calibrate(
 
 
 class _Calibration:
+    """The state of one calibration: a copy of the model, and the weights to solve for.
+
+    A weight's number is its index in `weights`. `layers` maps the copy's layers to those numbers,
+    except for weights that already fit their masks or whose inputs cannot be observed.
+    """
+
     def __init__(self, model: nn.Layer, updates: dict[Weight, MaskUpdate], solver: Solver) -> None:
         self.updates, self.solver, self.copy = updates, solver, inference_copy(model)
         self.copies = dict(zip(map(id, model.parameters()), self.copy.parameters()))
         layers = {named.layer for named in list_layers(model)}
-        holders = Counter(id(p) for each in layers for p in _paddle.own_parameters(each).values())
+        owner_counts = Counter(
+            id(p) for each in layers for p in _paddle.own_parameters(each).values()
+        )
         order = {key: index for index, key in enumerate(self.copies)}
         self.weights = sorted(updates, key=lambda weight: order[id(weight.tensor)])
-        self.biases = {w: b for w in self.weights if (b := self._own_bias(w, holders)) is not None}
+        self.biases = {
+            w: b for w in self.weights if (b := self._refittable_bias(w, owner_counts)) is not None
+        }
         copy_of = {id(w.tensor): w for w in list_weights(list_layers(self.copy))}
         self.layers: dict[nn.Layer, int] = {}
         for number, weight in enumerate(self.weights):
@@ -70,6 +83,7 @@ class _Calibration:
                 self.layers |= dict.fromkeys(users, number)
 
     def run(self, batches: list[Any]) -> None:
+        """Run the batches through the copy, and solve for each weight when its layer is reached."""
         originals = [(w.tensor, w.values()) for w in self.weights]
         originals += [(bias, bias) for bias in self.biases.values()]
         dense = {
@@ -81,12 +95,12 @@ class _Calibration:
         total = len(pipeline.open)
         with closing(pipeline), closing(Progress(total)) as progress:
             while pipeline.open:
-                number, moments = self._gather(pipeline.next_calls())
+                number, moments = self._collect_moments(pipeline.next_calls())
                 if number is None:
                     break
                 progress.show(total - len(pipeline.open), self.weights[number].main_use.owner.name)
                 if pipeline.runs_repeatedly(number):
-                    _, moments = self._gather(pipeline.all_calls(number))
+                    _, moments = self._collect_moments(pipeline.all_calls(number))
                 with _paddle.computing_on(self.weights[number].tensor):
                     self._solve(self.weights[number], moments)
                 pipeline.open.remove(number)
@@ -95,7 +109,10 @@ class _Calibration:
             self._fall_back(self.weights[number], "the layer was not called on the data")
 
     def agreed_biases(self) -> list[tuple[Tensor, Tensor]]:
-        """Replicas have seen different data, so all take the first one's results."""
+        """Take the first replica's masks and weights, and return each bias with its new values.
+
+        Replicas have seen different data, so their own results would differ.
+        """
         replicas = Replicas()
         for weight in (weight for weight in self.weights if replicas.has(weight.tensor)):
             update, copied = self.updates[weight], self.copies[id(weight.tensor)].detach()
@@ -104,18 +121,25 @@ class _Calibration:
             self.updates[weight] = replace(update, mask=mask, values=values)
         return [(b, replicas.agreed(b, self.copies[id(b)].detach())) for b in self.biases.values()]
 
-    def _own_bias(self, weight: Weight, holders: Counter[int]) -> Tensor | None:
-        """The bias that may be refitted with this weight, if there is one."""
+    def _refittable_bias(self, weight: Weight, owner_counts: Counter[int]) -> Tensor | None:
+        """Return the bias that may be refitted with this weight, or None.
+
+        Neither may be shared with another layer. `owner_counts` counts each parameter's owners, by
+        id.
+        """
         layer, *others = dict.fromkeys(use.owner.layer for use in weight.uses)
         bias = _paddle.own_parameters(layer).get("bias")
         if bias is None or others or not (self.solver.follows_dense_model and is_plain(layer)):
             return None
-        return bias if holders[id(bias)] == 1 else None
+        return bias if owner_counts[id(bias)] == 1 else None
 
-    def _gather(
+    def _collect_moments(
         self, calls: Iterable[tuple[LayerCall, LayerCall | None]]
     ) -> tuple[int | None, Moments | None]:
-        """The first weight among these calls, and its moments unless its inputs cannot be read."""
+        """Return the lowest weight number among these calls, and the moments of its inputs.
+
+        The moments are None if the inputs cannot be sampled. Both are None if there are no calls.
+        """
         number, moments = None, None
         for pruned, dense in calls:
             weight = self.weights[pruned.target]
@@ -127,21 +151,27 @@ class _Calibration:
                 if pruned.x is None or not can_sample(pruned.layer, pruned.x):
                     moments = None
                     continue
-                other = dense.x if dense and self.solver.follows_dense_model else None
-                matched = other is not None and other.shape == pruned.x.shape
-                dense_pieces = samples(pruned.layer, other) if matched else iter(())
+                dense_input = dense.x if dense and self.solver.follows_dense_model else None
+                matched = dense_input is not None and dense_input.shape == pruned.x.shape
+                dense_pieces = samples(pruned.layer, dense_input) if matched else iter(())
                 for piece in samples(pruned.layer, pruned.x):
                     moments.add(piece, next(dense_pieces, None))
         return number, moments
 
     def _matrices(self, weight: Weight) -> Tensor:
+        """Return the weight's values as `[groups, outputs, columns]`."""
         stack = self.updates[weight].layout.to_matrices(widened(weight.values().detach()))
         return to_columns(stack, self._taps(weight)).contiguous()
 
     def _taps(self, weight: Weight) -> int:
+        """Return the number of kernel positions of the weight; 1 for a Linear."""
         return self.updates[weight].layout.stack[0] // groups_of(weight.main_use.owner.layer)
 
     def _solve(self, weight: Weight, moments: Moments | None) -> None:
+        """Run the solver on one weight, write the result to the copy and record the mask update.
+
+        Fall back to magnitude pruning if the moments are missing or unusable.
+        """
         if moments is None:
             return self._fall_back(weight, "the layer's input does not fit the reduction axis")
         if moments.count < 2:
@@ -169,12 +199,18 @@ class _Calibration:
             moments.error(solution.weight, with_bias=bias is not None),
             _note(weight, problem, moments),
         )
-        share = kept_magnitude(weight.values(), mask)
+        kept_share = kept_magnitude(weight.values(), mask)
         self.updates[weight] = MaskUpdate(
-            update.layout, update.pattern, mask, share, copied.detach(), calibration=calibration
+            update.layout,
+            update.pattern,
+            mask,
+            kept_share,
+            copied.detach(),
+            calibration=calibration,
         )
 
     def _fall_back(self, weight: Weight, reason: str) -> None:
+        """Prune the copy's weight with its magnitude mask, and record why it was not calibrated."""
         update = self.updates[weight] = replace(
             self.updates[weight], calibration=CalibrationResult(None, _FALLBACK + reason)
         )
@@ -184,10 +220,12 @@ class _Calibration:
 
 
 def _write(tensor: Tensor, values: Tensor) -> None:
+    """Overwrite `tensor` with `values` in place, outside autograd."""
     paddle.assign(values.detach(), _paddle.alias(tensor))
 
 
 def _why_unobservable(weight: Weight) -> str | None:
+    """Return why the inputs that the weight multiplies cannot be observed, or None."""
     uses = [use for use in weight.uses if use.layout]
     if not uses or any(is_embedding(use.owner.layer) for use in uses):
         return "the layer does not multiply its input by it"
@@ -199,8 +237,9 @@ def _why_unobservable(weight: Weight) -> str | None:
 
 
 def _note(weight: Weight, problem: Problem, moments: Moments) -> str | None:
+    """Return the report's note on problems met in calibrating this weight, or None."""
     energies, notes = problem.energies(), []
-    if dead := count(energies <= _DEAD * energies.mean()):
+    if dead := count(energies <= _DEAD_ENERGY * energies.mean()):
         notes.append(f"dead inputs: {dead}")
     if problem.samples <= energies.shape[2]:
         notes.append(

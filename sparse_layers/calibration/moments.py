@@ -1,4 +1,4 @@
-"""The moments of one layer's inputs, and what follows from them."""
+"""The moments of one layer's inputs, and the problem and errors computed from them."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from ..patterns import Pattern
 
 
 class Moments:
-    """Sums over samples `x`, and over the drift: what the dense model's outputs have beyond `W x`.
+    """Running sums of a layer's input samples `x` and of the drift, for one weight `W`.
 
-    Samples are taken from the first ones' mean, so that centring them later loses no digits.
+    The drift is the dense model's output minus `W x`. The mean of the first samples is subtracted
+    from every sample, so that centring later loses no precision.
     """
 
     def __init__(self, weight: Tensor) -> None:
@@ -28,10 +29,11 @@ class Moments:
             paddle.zeros_like(weight),
             paddle.zeros([], weight.dtype),
         )
-        self.paired = True  # whether each sample came with the dense model's
+        self.paired = True  # whether every sample came with the dense model's matching sample
         self._gap, self._gap_squares = paddle.zeros_like(self._x), paddle.zeros([], weight.dtype)
 
     def add(self, x: Tensor, dense: Tensor | None) -> None:
+        """Add samples `x` to the sums, with the dense model's matching samples if there are any."""
         x = x.astype(self.weight.dtype)
         if not self.count:
             self._origin = x.mean(axis=1, keepdim=True)
@@ -53,21 +55,22 @@ class Moments:
         """Turn the sums into means and covariances."""
         offset = self._x / self.count
         self._xx = self._xx / self.count - _outer(offset, offset)
-        # A model that picks or sorts rows may give the two sides unrelated ones. Those differ by
-        # twice the variance, and rows that belong together by far less than it.
+        # If a model selects or sorts rows, the pruned and dense samples may be unrelated. Their
+        # difference then has twice the variance of the input; for matching rows it has far less.
         gap = self._gap_squares / self.count - (self._gap / self.count).square().sum()
         variance = paddle.diagonal(self._xx, axis1=1, axis2=2).sum()
         self.is_mismatched = self.paired and bool(gap > variance > 0)
         self.paired = self.paired and not self.is_mismatched
-        share = self.paired / self.count
-        self.mean, self._drift = self._origin + offset, self._drift * share
-        self._drift_squares *= share
-        self._drift_x = self._drift_x * share - _outer(self._drift, offset)
+        drift_scale = self.paired / self.count
+        self.mean, self._drift = self._origin + offset, self._drift * drift_scale
+        self._drift_squares *= drift_scale
+        self._drift_x = self._drift_x * drift_scale - _outer(self._drift, offset)
 
     def are_finite(self) -> bool:
         return math.isfinite(float(self._xx.sum() + self._drift_squares))
 
     def problem(self, pattern: Pattern, taps: int, centred: bool) -> Problem:
+        """Return the `Problem` for a solver. With `centred`, the moments exclude the means."""
         second, drift = self._xx, self._drift_x
         if not centred:
             second, drift = (
@@ -79,20 +82,29 @@ class Moments:
         )
 
     def shortfall(self, pruned: Tensor) -> Tensor:
-        """The mean of what `pruned` leaves of the dense outputs, which a bias can make up."""
+        """Return the mean of the dense outputs minus those of `pruned`, which a bias can cancel."""
         return self._drift + paddle.matmul(self.mean, self.weight - pruned, transpose_y=True)
 
     def error(self, pruned: Tensor, with_bias: bool) -> float:
-        """The norm of that remainder over the norm of the dense outputs, the old bias aside."""
-        whole = self._mean_square(paddle.zeros_like(pruned), False)
-        return math.sqrt(self._mean_square(pruned, with_bias) / whole) if whole else 0.0
+        """Return the norm of the output error of `pruned` over the norm of the dense outputs.
 
-    def _mean_square(self, pruned: Tensor, centred: bool) -> float:
-        lost = self.weight - pruned
-        total = (lost * (lost @ self._xx + 2 * self._drift_x)).sum()
+        The original bias is left out. With `with_bias`, a refitted bias removes the mean error.
+        """
+        dense_square = self._mean_squared_error(paddle.zeros_like(pruned), False)
+        return (
+            math.sqrt(self._mean_squared_error(pruned, with_bias) / dense_square)
+            if dense_square
+            else 0.0
+        )
+
+    def _mean_squared_error(self, pruned: Tensor, centred: bool) -> float:
+        """Return the mean squared output error of `pruned`, without its mean if `centred`."""
+        weight_change = self.weight - pruned
+        total = (weight_change * (weight_change @ self._xx + 2 * self._drift_x)).sum()
         total += self._drift_squares - self._drift.square().sum()
         return max(0.0, float(total if centred else total + self.shortfall(pruned).square().sum()))
 
 
 def _outer(one: Tensor, other: Tensor) -> Tensor:
+    """Return the outer product of two row vectors, for each group."""
     return paddle.matmul(one, other, transpose_x=True)

@@ -18,14 +18,14 @@ from ..model.examples import call, tensors_in
 from ..model.interception import intercepting
 from .passes import PausablePass
 
-_BUDGET = "SPARSE_LAYERS_CALIBRATION_GB"
+_BUDGET_VARIABLE = "SPARSE_LAYERS_CALIBRATION_GB"
 _CPU_BYTES = 2 * 10**9
-_MOST_PAUSED = 512
-_SWEEP_BYTES = 2**25  # of activations, between two returns of freed memory
+_MAX_PAUSED = 512
+_RELEASE_BYTES = 2**25  # of activations, after which freed memory is returned to the system
 
 
 class LayerCall(NamedTuple):
-    """A layer that is about to run."""
+    """A call of a layer that is about to run, with its first tensor argument `x`."""
 
     target: int  # the number of its weight
     layer: nn.Layer
@@ -33,14 +33,18 @@ class LayerCall(NamedTuple):
 
 
 class SequentialPipeline:
-    """Each batch waits at the first layer that is not solved yet.
+    """Runs all batches through a model, pausing each at its first layer that is not solved yet.
 
     A batch that does not fit the memory budget runs from the start again for each layer instead.
 
     Args:
         model: The copy whose weights the caller prunes.
-        targets: For each of its layers to stop at, the number of its weight, in the model's order.
-        dense: The unpruned tensors by the ids of the copy's, or None if no dense model is needed.
+        targets: Maps each layer to pause at to its weight's number, counted in the model's order.
+        dense: Maps the id of a tensor in `model` to its unpruned values. None if no dense model
+            is needed.
+
+    Attributes:
+        open: The numbers of the weights that are not solved yet. The caller removes solved ones.
     """
 
     def __init__(
@@ -53,82 +57,98 @@ class SequentialPipeline:
         self._model, self._targets, self._batches = model, targets, batches
         shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
         self._tensors = [shared] if dense is None else [shared, {**shared, **dense}]
-        self._runs = [
-            [self._new_run(index, tensors) for tensors in self._tensors]
+        self._passes = [
+            [self._new_pass(index, tensors) for tensors in self._tensors]
             for index in range(len(batches))
         ]
-        self._budget = _budget(model.parameters()[0])
+        self._memory_budget = _memory_budget(model.parameters()[0])
         self.open = set(targets.values())
-        # How often a layer runs may go by the size of the input, so this tries the extremes.
+        # How often a layer runs may depend on the input size, so try the smallest and largest.
         sizes = [sum(prod(tensor.shape) for tensor in tensors_in(batch)) for batch in batches]
         self._repeats: Counter[int] = Counter()
         for index in sorted({sizes.index(min(sizes)), sizes.index(max(sizes))}):
             calls: list[LayerCall] = []
             self._forward(index, shared, partial(_record_without_input, calls))
-            self._repeats |= Counter(now.target for now in calls)
+            self._repeats |= Counter(layer_call.target for layer_call in calls)
 
     def next_calls(self) -> Iterator[tuple[LayerCall, LayerCall | None]]:
-        """Each batch's next open layer, and the dense model's call of it if that is at hand.
+        """Advance each batch to its next unsolved layer, and yield that call.
 
-        Batches may have taken different branches. The layer with the lowest number is due.
+        Each call is paired with the dense model's call for the same weight, or with None. Batches
+        may take different branches; the caller solves the weight with the lowest number first.
         """
-        held = paused = unswept = 0
-        for runs in self._runs:
-            for run in runs:
-                while not run.finished and (run.stop is None or run.stop.target not in self.open):
-                    run.advance()
-            pruned, dense = runs[0].stop, runs[-1].stop
+        held = paused = bytes_since_release = 0
+        for passes in self._passes:
+            for batch_pass in passes:
+                while not batch_pass.finished and (
+                    batch_pass.stop is None or batch_pass.stop.target not in self.open
+                ):
+                    batch_pass.advance()
+            pruned, dense = passes[0].stop, passes[-1].stop
             if pruned:
                 yield pruned, dense if dense and dense.target == pruned.target else None
-            size = sum(run.held for run in runs)
-            unswept += size
-            if unswept > _SWEEP_BYTES:
+            size = sum(batch_pass.held for batch_pass in passes)
+            bytes_since_release += size
+            if bytes_since_release > _RELEASE_BYTES:
                 threads.release_memory()
-                unswept = 0
-            if pruned and held + size <= self._budget and paused < _MOST_PAUSED:
-                held, paused = held + size, paused + len(runs)
+                bytes_since_release = 0
+            if pruned and held + size <= self._memory_budget and paused < _MAX_PAUSED:
+                held, paused = held + size, paused + len(passes)
             else:
-                for run in runs:
-                    run.abandon()
-                    run.finished |= not pruned
+                for batch_pass in passes:
+                    batch_pass.abandon()
+                    batch_pass.finished |= not pruned
 
     def runs_repeatedly(self, target: int) -> bool:
+        """Whether weight number `target` is used more than once in a forward pass."""
         return self._repeats[target] > 1
 
     def all_calls(self, target: int) -> Iterator[tuple[LayerCall, LayerCall | None]]:
-        """Every call of a layer that runs several times in a pass. This takes whole passes."""
+        """Yield every call that uses weight number `target`, with the dense model's call or None.
+
+        This runs each batch to the end, so it is meant for layers that run several times in a pass.
+        """
         for index in range(len(self._batches)):
             found = [self._calls_of(target, index, tensors) for tensors in self._tensors]
             pruned, dense = found[0], found[-1]
             yield from zip(pruned, dense if len(dense) == len(pruned) else [None] * len(pruned))
 
     def close(self) -> None:
-        for run in (run for runs in self._runs for run in runs):
-            run.abandon()
-        self._runs.clear()
+        """Abandon all paused passes, which ends their threads."""
+        for batch_pass in (batch_pass for passes in self._passes for batch_pass in passes):
+            batch_pass.abandon()
+        self._passes.clear()
 
     def _calls_of(self, target: int, index: int, tensors: dict[int, Tensor]) -> list[LayerCall]:
+        """Run batch `index` to the end, and return the calls that use weight number `target`."""
         calls = []
 
-        def record(now: LayerCall) -> None:
-            if now.target == target:
-                calls.append(now._replace(x=None if now.x is None else now.x.clone()))
+        def record(layer_call: LayerCall) -> None:
+            if layer_call.target == target:
+                calls.append(
+                    layer_call._replace(x=None if layer_call.x is None else layer_call.x.clone())
+                )
 
         self._forward(index, tensors, record)
         return calls
 
-    def _new_run(self, index: int, tensors: dict[int, Tensor]) -> PausablePass[LayerCall]:
+    def _new_pass(self, index: int, tensors: dict[int, Tensor]) -> PausablePass[LayerCall]:
+        """Return a forward pass of batch `index` that pauses before each unsolved layer."""
+
         def work(pause: Callable[[LayerCall], None]) -> None:
             self._forward(
-                index, tensors, lambda now: pause(now) if now.target in self.open else None
+                index,
+                tensors,
+                lambda layer_call: pause(layer_call) if layer_call.target in self.open else None,
             )
 
         return PausablePass(work)
 
     def _forward(
-        self, index: int, tensors: dict[int, Tensor], see: Callable[[LayerCall], None]
+        self, index: int, tensors: dict[int, Tensor], on_call: Callable[[LayerCall], None]
     ) -> None:
-        # Layers of its own over shared tensors, since a forward may keep state in attributes.
+        """Run batch `index` with these `tensors`, calling `on_call` before each target layer."""
+        # Copy the layers but share the tensors, since a forward may keep state in attributes.
         copies: dict[int, Any] = dict(tensors)
         model = copy.deepcopy(self._model, copies)
         targets = {copies[id(layer)]: (number, layer) for layer, number in self._targets.items()}
@@ -136,7 +156,7 @@ class SequentialPipeline:
 
         def announce(layer: nn.Layer, args: Any, kwargs: Any, forward: Callable[[], Any]) -> Any:
             number, original = targets[layer]
-            see(LayerCall(number, original, next(tensors_in([args, kwargs]), None)))
+            on_call(LayerCall(number, original, next(tensors_in([args, kwargs]), None)))
             return forward()
 
         try:
@@ -146,15 +166,21 @@ class SequentialPipeline:
             raise ValueError(f"batch {index} of data: {error}") from error.__cause__
 
 
-def _record_without_input(calls: list[LayerCall], now: LayerCall) -> None:
-    calls.append(now._replace(x=None))
+def _record_without_input(calls: list[LayerCall], layer_call: LayerCall) -> None:
+    calls.append(layer_call._replace(x=None))
 
 
-def _budget(weight: Tensor) -> float:
-    if text := os.environ.get(_BUDGET):
+def _memory_budget(weight: Tensor) -> float:
+    """Return how many bytes paused passes may hold.
+
+    The environment variable comes first, then a quarter of the GPU's memory, then a CPU default.
+    """
+    if text := os.environ.get(_BUDGET_VARIABLE):
         try:
             return float(text) * 10**9
         except ValueError:
-            raise ValueError(f'{_BUDGET} must be a number of gigabytes, got "{text}"') from None
+            raise ValueError(
+                f'{_BUDGET_VARIABLE} must be a number of gigabytes, got "{text}"'
+            ) from None
     gpu = _paddle.device_memory(weight)
     return gpu / 4 if gpu else _CPU_BYTES

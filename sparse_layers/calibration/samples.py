@@ -1,4 +1,4 @@
-"""The vectors that a layer's weight multiplies, from the layer's input."""
+"""Turning a layer's input into samples: the vectors that its weight multiplies."""
 
 from __future__ import annotations
 
@@ -16,15 +16,16 @@ from ..methods.problem import to_stack
 from ..model.layer_types import CONVOLUTIONS, FUSED_LINEAR, LINEARS, TRANSPOSED, layouts_of
 from ..patterns.layout import Layout
 
-_VALUES = 2**23  # in one piece of samples
+_PIECE_SIZE = 2**23  # values in one piece of samples
 
 
 def groups_of(layer: nn.Layer) -> int:
+    """Return a convolution's number of groups, or 1 for any other layer."""
     return _paddle.conv_groups(layer) if isinstance(layer, CONVOLUTIONS + TRANSPOSED) else 1
 
 
 def is_plain(layer: nn.Layer) -> bool:
-    """Whether its output is known to be a product with its weight, plus its bias."""
+    """Whether the layer's output is known to be its input times its weight, plus its bias."""
     forward = getattr(layer.forward, "__func__", None)
     # Not the tensor-parallel Linears: a shard has only a part of the sum.
     fused: list[Any] = [c for c in type(layer).__mro__ if paddle_class_name(c) == FUSED_LINEAR]
@@ -32,6 +33,7 @@ def is_plain(layer: nn.Layer) -> bool:
 
 
 def can_sample(layer: nn.Layer, x: Tensor | None) -> bool:
+    """Whether `x` is a float tensor whose shape fits the reduction axis of the layer's weight."""
     (layout,) = layouts_of(layer).values()
     if x is None or x.dtype not in FLOAT_DTYPES or not x.shape:
         return False
@@ -42,11 +44,14 @@ def can_sample(layer: nn.Layer, x: Tensor | None) -> bool:
 
 
 def samples(layer: nn.Layer, x: Tensor) -> Iterator[Tensor]:
-    """`[groups, samples, columns]`, in pieces, with a `Problem`'s order of columns."""
+    """Yield the vectors that the layer's weight multiplies, as `[groups, samples, columns]`.
+
+    Large inputs come in several pieces. Columns are in the order that `Problem` uses.
+    """
     if 0 in x.shape:
         return
     if not isinstance(layer, CONVOLUTIONS + TRANSPOSED):
-        for piece in batches(x.reshape([-1, x.shape[-1]]), _VALUES):
+        for piece in batches(x.reshape([-1, x.shape[-1]]), _PIECE_SIZE):
             yield widened(piece).unsqueeze(0)
         return
     # The layer's own convolution with an identity for a weight gives each output's window, so
@@ -60,11 +65,11 @@ def samples(layer: nn.Layer, x: Tensor) -> Iterator[Tensor]:
         identity
     )
     base = next(cls for cls in CONVOLUTIONS + TRANSPOSED if isinstance(layer, cls))
-    reader = object.__new__(base)
-    vars(reader).update(vars(layer))
-    _paddle.set_tables(reader, {"weight": weight, "bias": None}, {})
-    for piece in batches(x, _VALUES // prod(kernel)):
-        windows = base.forward(reader, piece)
+    window_layer = object.__new__(base)
+    vars(window_layer).update(vars(layer))
+    _paddle.set_tables(window_layer, {"weight": weight, "bias": None}, {})
+    for piece in batches(x, _PIECE_SIZE // prod(kernel)):
+        windows = base.forward(window_layer, piece)
         if not _paddle.is_channels_last(layer):
             windows = windows.transpose([0, *range(2, x.ndim), 1])
         yield windows.reshape([-1, groups, columns]).transpose([1, 0, 2])

@@ -1,4 +1,4 @@
-"""Methods give each weight its scores, or solve for its mask and values from its inputs."""
+"""Pruning methods: they score a weight, or solve for its mask and values from layer inputs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .wanda import wanda
 
 ScoreFunction = Callable[[Tensor], Any]
 MethodLike = Union[str, ScoreFunction, None]
-# Takes a Parameter and the values to score in its place; returns finite scores of that shape.
+# Takes a Parameter and the values to score for it; returns finite scores of the same shape.
 Method = Callable[[Tensor, Tensor], Tensor]
 
 _SOLVERS = {
@@ -30,11 +30,14 @@ _SOLVERS = {
 
 
 class BadScores(ValueError):
-    """A user's function returned something unusable. The caller knows for which layer."""
+    """A user's score function returned unusable scores. The caller adds the layer's name."""
 
 
 def solver_for(method: object, has_data: bool) -> Solver | None:
-    """The calibrated method that is asked for, if one is."""
+    """Return the solver of a calibrated method, or None if `method` does not use data.
+
+    With data, the default is ADMM. Raise if needed data is missing, and warn if data is unused.
+    """
     name = "admm" if method is None and has_data else method
     solver = _SOLVERS.get(name) if isinstance(name, str) else None
     if solver and not has_data:
@@ -46,20 +49,25 @@ def solver_for(method: object, has_data: bool) -> Solver | None:
 
 
 def as_method(method: object) -> Method:
+    """Return the scoring function for `method`: magnitude, or a user's function with checks."""
     if method is None or (isinstance(method, str) and method == "magnitude"):
         return lambda parameter, values: magnitude(values)
     if callable(method):
         replicas = Replicas()
         return lambda parameter, values: replicas.agreed(
-            parameter, _checked(_call(method, parameter, values), values)
+            parameter, _checked_scores(_call_score_function(method, parameter, values), values)
         )
     error = ValueError if isinstance(method, str) else TypeError
     names = ", ".join(f'"{name}"' for name in ("magnitude", *_SOLVERS))
     raise error(f"method must be {names} or a function from a weight to scores, got {method!r}")
 
 
-def _call(function: ScoreFunction, parameter: Tensor, values: Tensor) -> object:
-    """Show `function` the real Parameter, for its name and gradient, and undo any write to it."""
+def _call_score_function(function: ScoreFunction, parameter: Tensor, values: Tensor) -> object:
+    """Call a user's score function on `parameter`, temporarily set to `values`.
+
+    The function gets the real Parameter, so it can read the name and gradient. The stored values
+    are restored afterwards, which also undoes any write by the function.
+    """
     stored = parameter.detach().clone()
     try:
         if values is not parameter:
@@ -70,7 +78,8 @@ def _call(function: ScoreFunction, parameter: Tensor, values: Tensor) -> object:
         paddle.assign(stored, _paddle.alias(parameter))
 
 
-def _checked(scores: object, weight: Tensor) -> Tensor:
+def _checked_scores(scores: object, weight: Tensor) -> Tensor:
+    """Return a user's scores as a float tensor on the weight's device, or raise `BadScores`."""
     if isinstance(scores, np.ndarray):
         # Paddle lacks most unsigned types, and reads uint16 as bfloat16.
         scores = scores if scores.dtype == np.float32 else scores.astype(np.float64)

@@ -11,15 +11,16 @@ from paddle import Tensor
 
 from ..patterns import Pattern
 
-_DIRECT = 128  # the largest matrix that Paddle factorises itself
+_MAX_DIRECT_SIZE = 128  # larger matrices are split in half before Paddle factorises them
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Find a sparse `V` for which `V x` is close to `W x + drift`, over the layer's inputs `x`.
+    """One layer's task: find a sparse `V` with `V x` close to `W x + drift` on its inputs `x`.
 
-    Weights are `[groups, outputs, columns]`. A convolution's columns run over the input channels at
-    each kernel position in turn. Moments are means over the samples.
+    The drift is the dense model's output minus `W x`, caused by pruning earlier layers. Weights are
+    `[groups, outputs, columns]`. A convolution's columns run over the input channels at each kernel
+    position in turn. Moments are means over the samples.
     """
 
     weight: Tensor
@@ -27,31 +28,35 @@ class Problem:
     taps: int  # kernel positions
     samples: int
     second_moment: Tensor  # of x, `[groups, columns, columns]`; centred if a bias will be refitted
-    drift_moment: Tensor | None  # of drift and x, shaped as the weight; centred likewise
+    drift_moment: Tensor | None  # of drift and x, in the weight's shape; centred if the above is
 
     def mask(self, scores: Tensor) -> Tensor:
-        """The pattern's mask, which keeps its groups on the input channels."""
+        """Return the pattern's mask for these scores, with N:M groups along the input channels."""
         return to_columns(self.pattern.mask(to_stack(scores, self.taps)), self.taps)
 
     def energies(self) -> Tensor:
-        """The mean square of each input, `[groups, 1, columns]`."""
+        """Return the mean square of each input, as `[groups, 1, columns]`."""
         return paddle.diagonal(self.second_moment, axis1=1, axis2=2).unsqueeze(1).clip(min=0)
 
 
 class Solution(NamedTuple):
+    """A solver's mask and pruned weight, both `[groups, outputs, columns]`."""
+
     mask: Tensor
     weight: Tensor
 
 
 @dataclass(frozen=True)
 class Solver:
+    """A pruning method that uses calibration data."""
+
     solve: Callable[[Problem], Solution]
-    # Whether it also makes up for the drift that pruning earlier layers has caused.
+    # Whether the solver also compensates for the drift caused by pruning earlier layers.
     follows_dense_model: bool = False
 
 
 def to_columns(stack: Tensor, taps: int) -> Tensor:
-    """From a `Layout`'s `[groups * taps, outputs, inputs]` to `[groups, outputs, columns]`."""
+    """Convert a `Layout`'s `[groups * taps, outputs, inputs]` to `[groups, outputs, columns]`."""
     if taps == 1:
         return stack
     _, outputs, inputs = stack.shape
@@ -60,6 +65,7 @@ def to_columns(stack: Tensor, taps: int) -> Tensor:
 
 
 def to_stack(matrices: Tensor, taps: int) -> Tensor:
+    """Convert `[groups, outputs, columns]` to a `Layout`'s `[groups * taps, outputs, inputs]`."""
     if taps == 1:
         return matrices
     groups, outputs, _ = matrices.shape
@@ -68,21 +74,23 @@ def to_stack(matrices: Tensor, taps: int) -> Tensor:
 
 
 def masked(values: Tensor, mask: Tensor) -> Tensor:
+    """Return `values` with zeros where `mask` is false."""
     return values * mask.astype(values.dtype)
 
 
 def damped(matrices: Tensor, amount: Tensor | float) -> Tensor:
+    """Return the matrices with `amount` added to their diagonals."""
     return matrices + amount * paddle.eye(matrices.shape[1], dtype=matrices.dtype)
 
 
 def inverse_factor(matrices: Tensor) -> Tensor:
-    """For positive definite `L L^T`, with `L` lower triangular, return the inverse of `L`.
+    """Return the inverse of the lower Cholesky factor of each positive definite matrix.
 
-    By halves, so that the work is in products: on a CPU, Paddle's factorisations of large matrices
-    are many times slower than those.
+    Large matrices are split in half recursively, so most of the work is matrix products. On a CPU,
+    Paddle's factorisations of large matrices are many times slower than its products.
     """
     size = matrices.shape[1]
-    if size <= _DIRECT:
+    if size <= _MAX_DIRECT_SIZE:
         return paddle.tril(paddle.linalg.inv(paddle.linalg.cholesky(matrices)))
     half = size // 2
     first = inverse_factor(matrices[:, :half, :half])

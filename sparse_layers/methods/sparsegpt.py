@@ -1,6 +1,6 @@
 """SparseGPT (Frantar and Alistarh, arXiv 2301.00774).
 
-Columns are pruned from first to last, and the columns still to come make up for each loss.
+Columns are pruned from first to last, and the later columns compensate for each pruning error.
 """
 
 from __future__ import annotations
@@ -12,81 +12,109 @@ from ..patterns import NM
 from .problem import Problem, Solution, damped, inverse_factor, masked
 
 _DAMPING = 0.01  # of the mean energy of an input
-_CHUNK = 128  # columns between two updates of all the rest
-_DECIDED = 1e30  # the score of a weight that an earlier chunk has kept
+_CHUNK = 128  # columns pruned before all the remaining columns are updated
+_KEPT_SCORE = 1e30  # the score of a weight that an earlier chunk has kept
 
 
 def sparsegpt(problem: Problem) -> Solution:
+    """Return the mask and the updated weight that SparseGPT finds for one layer."""
     return _Sweep(problem).run()
 
 
 class _Sweep:
-    """Tensors here are `[groups, columns, outputs]`, so that a column is contiguous."""
+    """The state of one SparseGPT pass over a weight's columns.
+
+    Tensors here are `[groups, columns, outputs]`, so that a column is contiguous.
+    """
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.nm = problem.pattern if isinstance(problem.pattern, NM) else None
-        level = problem.energies().mean(axis=2, keepdim=True).clip(min=1e-30)
-        hessian = damped(problem.second_moment / level, _DAMPING)
-        # The upper Cholesky factor of the inverse. Row j serves once earlier columns are fixed.
+        mean_energy = problem.energies().mean(axis=2, keepdim=True).clip(min=1e-30)
+        hessian = damped(problem.second_moment / mean_energy, _DAMPING)
+        # The upper Cholesky factor of the inverse Hessian. Row j is used to prune column j.
         factor = inverse_factor(hessian.flip([1, 2])).flip([1, 2])
         pivots = paddle.diagonal(factor, axis1=1, axis2=2).unsqueeze(2)
-        self.cost = level / pivots.square()
-        self.shares = _turned(factor / pivots)  # [groups, later column, pruned column]
+        self.cost = mean_energy / pivots.square()
+        self.compensation = _transposed(factor / pivots)  # [groups, later, pruned column]
         self.masks: list[Tensor] = []
         self.kept: list[Tensor] = []
 
     def run(self) -> Solution:
-        rest, start = _turned(masked(self.problem.weight, self.problem.energies() > 0)), 0
+        """Prune all columns, one chunk at a time, and return the mask and the new weight."""
+        rest, start = _transposed(masked(self.problem.weight, self.problem.energies() > 0)), 0
         columns = rest.shape[1]
         inputs = columns // self.problem.taps
         while start < columns:
-            # Groups of N:M start anew at each kernel position.
-            whole_groups = self.nm and min(_whole(_CHUNK, self.nm.m), inputs - start % inputs)
-            length = whole_groups or min(_CHUNK, columns - start)
-            mask = (
-                None if self.nm else self._choose_among_all(rest, start)[:, start : start + length]
+            # N:M groups start again at each kernel position.
+            nm_length = self.nm and min(
+                _round_to_groups(_CHUNK, self.nm.m), inputs - start % inputs
             )
-            lost = self._prune(rest[:, :length], start, mask)
+            length = nm_length or min(_CHUNK, columns - start)
+            mask = (
+                None if self.nm else self._mask_whole_layer(rest, start)[:, start : start + length]
+            )
+            removed = self._prune(rest[:, :length], start, mask)
             if start + length < columns:
-                rest = self._made_up(rest[:, length:], lost, start)
+                rest = self._compensate(rest[:, length:], removed, start)
             start += length
-        return Solution(*(_turned(paddle.concat(part, axis=1)) for part in (self.masks, self.kept)))
+        return Solution(
+            *(_transposed(paddle.concat(part, axis=1)) for part in (self.masks, self.kept))
+        )
 
     def _scores(self, block: Tensor, start: int) -> Tensor:
+        """Return the output error that pruning each weight of `block` would cause.
+
+        `start` is the index of the block's first column.
+        """
         return block.square() * self.cost[:, start : start + block.shape[1]]
 
-    def _choose_among_all(self, rest: Tensor, start: int) -> Tensor:
-        """The whole layer's mask, so that the counts come out exact."""
-        decided = [(2 * mask.astype(rest.dtype) - 1) * _DECIDED for mask in self.masks]
+    def _mask_whole_layer(self, rest: Tensor, start: int) -> Tensor:
+        """Return a mask for the whole layer, and record its part for the chunk at `start`.
+
+        Earlier chunks keep their masks. Ranking the whole layer makes the number kept exact.
+        """
+        decided = [(2 * mask.astype(rest.dtype) - 1) * _KEPT_SCORE for mask in self.masks]
         scores = paddle.concat([*decided, self._scores(rest, start)], axis=1)
-        mask = _turned(self.problem.mask(_turned(scores)))
+        mask = _transposed(self.problem.mask(_transposed(scores)))
         self.masks.append(mask[:, start : start + _CHUNK].contiguous())
         return mask
 
     def _prune(self, block: Tensor, start: int, mask: Tensor | None) -> Tensor:
-        """Fix some columns, by halves, and return what each has lost."""
+        """Prune a block of columns recursively, and return the values removed from each column.
+
+        The kept values are appended to `self.kept`. Without `mask`, each N:M group's mask is
+        computed when the group is reached, and appended to `self.masks`.
+        """
         length = block.shape[1]
         if mask is None and self.nm and length <= self.nm.m:
-            mask = _turned(self.nm.mask(_turned(self._scores(block, start))))
+            mask = _transposed(self.nm.mask(_transposed(self._scores(block, start))))
             self.masks.append(mask)
         if length == 1:
             self.kept.append(masked(block, mask))
             return block - self.kept[-1]
-        half = _whole(length // 2, self.nm.m) if mask is None and self.nm else length // 2
+        half = _round_to_groups(length // 2, self.nm.m) if mask is None and self.nm else length // 2
         masks = (None, None) if mask is None else (mask[:, :half], mask[:, half:])
         first = self._prune(block[:, :half], start, masks[0])
-        second = self._prune(self._made_up(block[:, half:], first, start), start + half, masks[1])
+        second = self._prune(
+            self._compensate(block[:, half:], first, start), start + half, masks[1]
+        )
         return paddle.concat([first, second], axis=1)
 
-    def _made_up(self, later: Tensor, lost: Tensor, start: int) -> Tensor:
-        end = start + lost.shape[1]
-        return later - self.shares[:, end : end + later.shape[1], start:end] @ lost
+    def _compensate(self, later: Tensor, removed: Tensor, start: int) -> Tensor:
+        """Return the `later` columns, updated to compensate for the values just `removed`.
+
+        `start` is the index of the first column of `removed`.
+        """
+        end = start + removed.shape[1]
+        return later - self.compensation[:, end : end + later.shape[1], start:end] @ removed
 
 
-def _turned(matrices: Tensor) -> Tensor:
+def _transposed(matrices: Tensor) -> Tensor:
+    """Return each matrix transposed, in contiguous memory."""
     return matrices.transpose([0, 2, 1]).contiguous()
 
 
-def _whole(length: int, group: int) -> int:
+def _round_to_groups(length: int, group: int) -> int:
+    """Round `length` down to a multiple of `group`, but to no less than one group."""
     return max(1, length // group) * group

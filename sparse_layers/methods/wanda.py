@@ -1,4 +1,4 @@
-"""Wanda (Sun et al., arXiv 2306.11695): score a weight by its size times its input's norm."""
+"""Wanda (Sun et al., arXiv 2306.11695): score a weight by its magnitude times its input's norm."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from .problem import Problem, Solution, masked
 
 
 def wanda(problem: Problem) -> Solution:
+    """Return Wanda's mask for one layer, and the masked weight. Kept values do not change."""
     energies = problem.energies()
     # The small term ranks the weights of dead inputs among themselves.
     scores = problem.weight.abs() * (energies + 1e-12 * energies.mean()).sqrt()
     if isinstance(problem.pattern, (Unstructured, TopK)):
-        # The paper ranks within each output. With every row's threshold at one, so does the mask.
+        # The paper ranks within each output row. Scaling each row's threshold to 1 does the same.
         density = float(problem.mask(scores).astype("float32").mean())
         columns = scores.shape[2]
         rank = min(columns, columns - round(density * columns) + 1)

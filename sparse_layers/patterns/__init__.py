@@ -1,4 +1,4 @@
-"""Patterns turn scores into masks. They know nothing of layers."""
+"""Patterns turn scores into masks. They do not depend on layers."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ PatternLike = Union[Pattern, str, float]
 
 
 def as_pattern(value: object) -> Pattern:
-    """Expand the short forms: `"2:4"` is `NM(2, 4)` and `0.9` is `Unstructured(0.9)`."""
+    """Return `value` as a pattern: `"2:4"` is `NM(2, 4)` and `0.9` is `Unstructured(0.9)`."""
     if isinstance(value, Pattern):
         return value
     if isinstance(value, Real):

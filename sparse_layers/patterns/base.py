@@ -1,4 +1,4 @@
-"""What every pattern provides."""
+"""The base class of all patterns, and helpers for their arguments."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from .layout import Layout
 
-# Computes one weight's scores on demand, so that a whole model's never exist at once.
+# Computes one weight's scores on demand, so the scores of all weights need not fit in memory.
 ScoreSource = Callable[[], Tensor]
 
 
@@ -19,7 +19,7 @@ class Pattern(ABC):
     """A rule for which weights may stay.
 
     Tensors here are stacks of matrices, `[matrices, outputs, inputs]`. Scores are finite, in
-    float32 or float64; the highest stay, and among equals the first.
+    float32 or float64; the highest are kept, and the first of equal scores wins.
     """
 
     @abstractmethod
@@ -31,19 +31,22 @@ class Pattern(ABC):
         """Whether the pattern allows a weight that is non-zero where `support` is true."""
 
     def cover(self, support: Tensor) -> Tensor:
-        """Return a mask that keeps all of `support`, which fits."""
+        """Return a mask that keeps every true entry of `support`, which must fit the pattern."""
         return self.mask(support.astype("float32"))
 
     def stored_mask(self, scores: Tensor, layout: Layout) -> Tensor:
-        """`mask`, for scores in a weight's stored order."""
+        """Return the mask for scores in the weight's stored shape, in that same shape."""
         return layout.to_stored(self.mask(layout.to_matrices(scores)))
 
     def eased(self, progress: float) -> Pattern | None:
-        """The pattern that prunes this share of what this one does; None if that is nothing."""
+        """Return a milder pattern that prunes the fraction `progress` of what this one prunes.
+
+        Return None if nothing is to be pruned yet.
+        """
         return self if progress >= 1 else None
 
     def obstacle(self, layout: Layout) -> str | None:
-        """Say why a weight of this layout cannot take the pattern, if it cannot."""
+        """Return why the pattern cannot be applied to a weight of this layout, or None."""
         return None
 
     def allocate(self, layouts: Sequence[Layout], scores: Sequence[ScoreSource]) -> list[Pattern]:
@@ -51,7 +54,7 @@ class Pattern(ABC):
         return [self] * len(layouts)
 
     def fits_jointly(self, non_zeros: int, layouts: Sequence[Layout]) -> bool:
-        """Whether weights that are ranked jointly may hold so many non-zeros among them."""
+        """Whether a global group of weights with this many non-zeros in total fits the pattern."""
         return False
 
     @property
@@ -61,17 +64,19 @@ class Pattern(ABC):
 
     @property
     def ranks_jointly(self) -> bool:
-        """Whether `allocate` depends on the scores."""
+        """Whether several weights are ranked together, so that `allocate` needs their scores."""
         return False
 
 
 def checked_int(value: object, name: str) -> int:
+    """Return `value` as an int, or raise TypeError if it is not an integer or is a bool."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, got {value!r}")
     return int(value)
 
 
 def checked_sparsity(value: object) -> float:
+    """Return `value` as a float, or raise unless it is a number above 0 and below 1."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"sparsity must be a number between 0 and 1, got {value!r}")
     sparsity = float(value)
@@ -84,6 +89,7 @@ def checked_sparsity(value: object) -> float:
 
 
 def kept_of(total: int, sparsity: float) -> int:
+    """Return how many of `total` items are kept at this sparsity."""
     return total - round(total * sparsity)
 
 

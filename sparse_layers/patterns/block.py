@@ -56,7 +56,7 @@ class Block(Pattern):
         means = self._block_sums(scores) / self._block_sums(paddle.ones_like(scores))
         blocks = means.shape[0]
         kept = keep_highest(means.reshape([1, blocks]), kept_of(blocks, self.sparsity))
-        tiles = kept.reshape([blocks, 1, 1]).tile([1, *self._sides(scores)])
+        tiles = kept.reshape([blocks, 1, 1]).tile([1, *self._clipped_shape(scores)])
         return from_tiles(tiles, scores.shape)
 
     def fits(self, support: Tensor) -> bool:
@@ -64,8 +64,9 @@ class Block(Pattern):
         return count(used) <= kept_of(used.shape[0], self.sparsity)
 
     def _block_sums(self, matrices: Tensor) -> Tensor:
-        return to_tiles(matrices, *self._sides(matrices)).sum(axis=[1, 2])
+        """Return the sum of each block, as a flat tensor."""
+        return to_tiles(matrices, *self._clipped_shape(matrices)).sum(axis=[1, 2])
 
-    def _sides(self, matrices: Tensor) -> tuple[int, int]:
-        """A block that is longer than the matrix is cut short, not padded."""
+    def _clipped_shape(self, matrices: Tensor) -> tuple[int, int]:
+        """Return the block shape, clipped to the size of the matrices to avoid padding."""
         return min(self.shape[0], matrices.shape[1]), min(self.shape[1], matrices.shape[2])

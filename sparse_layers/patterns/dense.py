@@ -12,7 +12,7 @@ from .base import Pattern
 
 @dataclass(frozen=True)
 class Dense(Pattern):
-    """Keeps everything."""
+    """The pattern that keeps every weight."""
 
     def __str__(self) -> str:
         return "dense"

@@ -1,4 +1,4 @@
-"""Naming the pattern of a mask or a weight that came from elsewhere."""
+"""Detecting the pattern of an external mask, or of the zeros in a weight."""
 
 from __future__ import annotations
 
@@ -22,59 +22,64 @@ def pattern_of(mask: Tensor, expected: Pattern) -> Pattern | None:
 
     None means that the mask keeps everything or nothing, though `expected` would not.
     """
-    # A structured mask with a few groups short, as greedy tools leave them, is still structured.
-    if _yields(expected, mask, share=0.9 if expected.follows_axes else 1):
+    # A structured mask still counts if a few groups keep too few weights, as with greedy tools.
+    if _matches(expected, mask, min_fill=0.9 if expected.follows_axes else 1):
         return expected
-    return _nm_of(mask, share=1) or _unstructured(mask)
+    return _detect_nm(mask, min_fill=1) or _detect_unstructured(mask)
 
 
 def pattern_satisfied(support: Tensor) -> Pattern | None:
-    """The pattern that describes a weight's non-zeros best; None if all or none are zero."""
-    plain = _unstructured(support)
-    if plain is None:
+    """Return the pattern that best describes a weight's non-zeros; None if all or none are zero."""
+    unstructured = _detect_unstructured(support)
+    if unstructured is None:
         return None
-    if exact := _nm_of(support, share=0.99):
+    if exact := _detect_nm(support, min_fill=0.99):
         return exact
-    # However many kept weights happen to be zero, this is what the hardware asks for.
+    # Sparse hardware only needs at most n non-zeros in each group, so accept groups with fewer.
     for n in (1, 2):
         if support.shape[2] >= 4 and NM(n, 4).fits(support):
             return NM(n, 4)
-    return _blocks_of(support) or plain
+    return _detect_blocks(support) or unstructured
 
 
-def _nm_of(mask: Tensor, share: float) -> Pattern | None:
+def _detect_nm(mask: Tensor, min_fill: float) -> Pattern | None:
+    """Return the N:M pattern that `mask` fits and fills to at least `min_fill`, or None."""
     for m in _GROUP_SIZES:
         n = int(to_tiles(mask, 1, m).sum(axis=2).max())
-        if 0 < n < m <= mask.shape[2] and _yields(NM(n, m), mask, share):
+        if 0 < n < m <= mask.shape[2] and _matches(NM(n, m), mask, min_fill):
             return NM(n, m)
     return None
 
 
-def _blocks_of(support: Tensor) -> Pattern | None:
-    """The largest blocks, with powers of two for sides, that are each empty or all but full."""
+def _detect_blocks(support: Tensor) -> Pattern | None:
+    """Return the pattern with the largest blocks that describes `support`, or None.
+
+    Block sides are powers of two. Together, the non-empty blocks must be at least 99% full.
+    """
     everywhere = support | ~support
 
-    def used(shape: list[int]) -> Tensor:
+    def non_empty_blocks(shape: list[int]) -> Tensor:
         return to_tiles(support, *shape).any(axis=[1, 2], keepdim=True)
 
     shape, non_zeros = [1, 1], count(support)
     for axis in (0, 1):
         for side in (side for side in _BLOCK_SIDES if side <= support.shape[1 + axis]):
             larger = [side, shape[1]] if axis == 0 else [shape[0], side]
-            blocks = used(larger)
+            blocks = non_empty_blocks(larger)
             covered = count(to_tiles(everywhere, *larger) & blocks)
             if bool(blocks.all()) or non_zeros < 0.99 * covered:
                 break
             shape = larger
-    blocks = used(shape)
+    blocks = non_empty_blocks(shape)
     return None if shape == [1, 1] else Block(1 - count(blocks) / blocks.shape[0], shape)
 
 
-def _unstructured(mask: Tensor) -> Pattern | None:
+def _detect_unstructured(mask: Tensor) -> Pattern | None:
+    """Return the unstructured pattern with the mask's sparsity; None if that is 0 or 1."""
     sparsity = 1 - count(mask) / prod(mask.shape)
     return Unstructured(sparsity) if 0 < sparsity < 1 else None
 
 
-def _yields(pattern: Pattern, mask: Tensor, share: float = 1) -> bool:
-    """Whether `mask` fits `pattern` and keeps at least this share of what the pattern allows."""
-    return pattern.fits(mask) and count(mask) >= share * count(pattern.cover(mask))
+def _matches(pattern: Pattern, mask: Tensor, min_fill: float = 1) -> bool:
+    """Whether `mask` fits `pattern` and keeps at least `min_fill` of what the pattern allows."""
+    return pattern.fits(mask) and count(mask) >= min_fill * count(pattern.cover(mask))

@@ -66,7 +66,7 @@ class NM(Pattern):
         inputs = layout.stack[2]
         if self.transposable or inputs % self.m or self.m > PAIRWISE_LIMIT:
             return super().stored_mask(scores, layout)
-        # Whole groups can be ranked where they lie, which saves two transpositions.
+        # Complete groups can be ranked in the stored order, which saves two transpositions.
         after = math.prod(layout.split[layout.order[3] + 1 :])
         return keep_highest(scores.reshape([-1, self.m, after]), self.n).reshape(layout.shape)
 
@@ -83,7 +83,7 @@ class NM(Pattern):
         mask = super().cover(support)
         if not self.transposable:
             return mask
-        # Some tiles with short rows cannot be filled up to n without dropping a non-zero.
+        # Filling every row up to n would drop a non-zero in some tiles. Leave such tiles unfilled.
         wanted, got = to_tiles(support, self.m, self.m), to_tiles(mask, self.m, self.m)
         intact = ~(wanted & ~got).any(axis=[1, 2], keepdim=True)
         return from_tiles(wanted | (got & intact), support.shape)

@@ -18,7 +18,10 @@ _DIGIT_BITS = 16
 
 
 def keep_highest(scores: Tensor, keep: int) -> Tensor:
-    """Mark exactly `keep` entries along axis 1, which is the last unless it is short."""
+    """Return a bool mask of exactly the `keep` highest scores along axis 1.
+
+    Axis 1 must be the last axis, unless its length is at most `PAIRWISE_LIMIT`.
+    """
     length = scores.shape[1]
     if keep in (0, length):
         return paddle.full(scores.shape, keep > 0, "bool")
@@ -26,16 +29,17 @@ def keep_highest(scores: Tensor, keep: int) -> Tensor:
         return paddle.concat([_keep_by_pairs(rows, keep) for rows in batches(scores)])
     threshold = paddle.kthvalue(scores, length - keep + 1, axis=1, keepdim=True)[0]
     # Paddle's `==` calls floats equal that differ by less than 1e-8; its `>=` is exact.
-    reaching = scores >= threshold
-    if count(reaching) == keep * scores.shape[0]:
-        return reaching
+    at_or_above = scores >= threshold
+    if count(at_or_above) == keep * scores.shape[0]:
+        return at_or_above
     above = scores > threshold
-    tied = reaching & ~above
-    room = keep - above.sum(axis=1, keepdim=True)
-    return above | (tied & (tied.astype("int64").cumsum(axis=1) <= room))
+    tied = at_or_above & ~above
+    ties_to_keep = keep - above.sum(axis=1, keepdim=True)
+    return above | (tied & (tied.astype("int64").cumsum(axis=1) <= ties_to_keep))
 
 
 def _keep_by_pairs(scores: Tensor, keep: int) -> Tensor:
+    """Return a mask of the `keep` highest scores along axis 1, by comparing all pairs."""
     # Not `unbind`, whose views would be copied again for each comparison.
     indices = (paddle.full([1], index, "int64") for index in range(scores.shape[1]))
     columns = [paddle.index_select(scores, index, axis=1) for index in indices]
@@ -59,23 +63,25 @@ def split_highest(sources: Sequence[ScoreSource], keep: int) -> list[int]:
         return [0] * len(sources)
     if not _paddle.has_views():
         raise RuntimeError('allocation="global" needs tensor views: set FLAGS_use_stride_kernel=1')
-    wide = any(source().dtype == paddle.float64 for source in sources)
-    threshold, room = 0, keep
-    top_shift = (64 if wide else 32) - _DIGIT_BITS
+    use_float64 = any(source().dtype == paddle.float64 for source in sources)
+    threshold, remaining = 0, keep
+    top_shift = (64 if use_float64 else 32) - _DIGIT_BITS
     for shift in range(top_shift, -1, -_DIGIT_BITS):
         # Keys are signed, so the first digit runs from -2**15 and the later ones from 0.
         lowest = -(2 ** (_DIGIT_BITS - 1)) << shift if shift == top_shift else threshold
         histogram = sum(
-            _digit_counts(keys, lowest, shift) for s in sources for keys in _keys(s, wide)
+            _digit_counts(keys, lowest, shift)
+            for s in sources
+            for keys in _sort_keys(s, use_float64)
         )
         from_top = paddle.flip(histogram, [0]).cumsum()
-        higher_digits = count(from_top < room)
-        room -= int(from_top[higher_digits - 1]) if higher_digits else 0
+        higher_digits = count(from_top < remaining)
+        remaining -= int(from_top[higher_digits - 1]) if higher_digits else 0
         threshold = lowest + ((2**_DIGIT_BITS - 1 - higher_digits) << shift)
 
     above, tied = [0] * len(sources), [0] * len(sources)
     for index, source in enumerate(sources):
-        for keys in _keys(source, wide):
+        for keys in _sort_keys(source, use_float64):
             above[index] += count(keys > _constant(threshold, keys))
             tied[index] += count(keys == _constant(threshold, keys))
     if not 0 <= keep - sum(above) <= sum(tied):
@@ -86,16 +92,16 @@ def split_highest(sources: Sequence[ScoreSource], keep: int) -> list[int]:
     return [a + b for a, b in zip(above, apportion(keep - sum(above), tied))]
 
 
-def _keys(source: ScoreSource, wide: bool) -> Iterator[Tensor]:
-    """Yield integers that sort as the scores do, a batch at a time."""
-    floats, integers = ("float64", "int64") if wide else ("float32", "int32")
+def _sort_keys(source: ScoreSource, use_float64: bool) -> Iterator[Tensor]:
+    """Yield, in batches, integer keys that sort in the same order as the source's scores."""
+    floats, integers = ("float64", "int64") if use_float64 else ("float32", "int32")
     for scores in batches(source().flatten()):
         bits = scores.astype(floats).abs().view(integers)
         yield paddle.where(scores < 0, _constant(0, bits) - bits, bits)
 
 
 def _digit_counts(keys: Tensor, lowest: int, shift: int) -> Tensor:
-    """Histogram of the keys in 2**16 bins of width `2**shift` that start at `lowest`."""
+    """Return a histogram of the keys, in 2**16 bins of width `2**shift` starting at `lowest`."""
     digits = (keys & _constant(-(1 << shift), keys)) // _constant(1 << shift, keys)
     first = lowest >> shift
     inside = (digits >= _constant(first, keys)) & (
@@ -109,15 +115,16 @@ def _digit_counts(keys: Tensor, lowest: int, shift: int) -> Tensor:
 
 
 def _constant(value: int, like: Tensor) -> Tensor:
+    """Return `value` as a one-element tensor with the dtype and device of `like`."""
     # As a plain operand, a large Python integer passes through a float and is rounded.
     return paddle.to_tensor([value], dtype="int64", place=like.place).astype(like.dtype)
 
 
 def apportion(total: int, shares: Sequence[int]) -> list[int]:
     """Split `total` into whole numbers in proportion to `shares`, by largest remainder."""
-    whole = sum(shares) or 1
-    parts = [total * share // whole for share in shares]
-    by_remainder = sorted(range(len(shares)), key=lambda i: -(total * shares[i] % whole))
+    share_sum = sum(shares) or 1
+    parts = [total * share // share_sum for share in shares]
+    by_remainder = sorted(range(len(shares)), key=lambda i: -(total * shares[i] % share_sum))
     for index in by_remainder[: total - sum(parts)]:
         parts[index] += 1
     return parts

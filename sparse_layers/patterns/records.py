@@ -1,4 +1,4 @@
-"""Patterns as plain values, for files."""
+"""Converting patterns to and from dicts of plain values, for the packed file format."""
 
 from __future__ import annotations
 
@@ -21,14 +21,15 @@ _KINDS: dict[str, type[Any]] = {
 
 
 def to_record(pattern: Pattern) -> dict[str, Any]:
-    whole: Any = parent_pattern(pattern)
-    kind = next(name for name, cls in _KINDS.items() if isinstance(whole, cls))
-    return {"kind": kind, **asdict(whole)}
+    """Return the pattern's kind and fields as a dict. A `TopK` is stored as its parent."""
+    parent: Any = parent_pattern(pattern)
+    kind = next(name for name, cls in _KINDS.items() if isinstance(parent, cls))
+    return {"kind": kind, **asdict(parent)}
 
 
 def from_record(record: dict[str, Any], kept: int) -> Pattern:
-    """The pattern of one weight, whose mask keeps so many values."""
+    """Rebuild one weight's pattern from a record. `kept` is how many values its mask keeps."""
     fields = dict(record)
     pattern = _KINDS[fields.pop("kind")](**fields)
-    shared_out = isinstance(pattern, Unstructured) and pattern.allocation != "uniform"
-    return TopK(kept, pattern) if shared_out else pattern
+    spans_layers = isinstance(pattern, Unstructured) and pattern.allocation != "uniform"
+    return TopK(kept, pattern) if spans_layers else pattern

@@ -9,11 +9,12 @@ from paddle import Tensor
 
 
 def tiles_along(length: int, size: int) -> int:
+    """Return how many tiles of `size` are needed to cover `length`."""
     return -(-length // size)
 
 
 def to_tiles(matrices: Tensor, rows: int, columns: int, fill: float = 0) -> Tensor:
-    """Return `[tiles, rows, columns]`; tiles that hang over an edge are padded with `fill`."""
+    """Cut matrices into `[tiles, rows, columns]`, padding the tiles at an edge with `fill`."""
     for axis, size in ((1, rows), (2, columns)):
         padding = list(matrices.shape)
         padding[axis] = -padding[axis] % size
@@ -26,7 +27,7 @@ def to_tiles(matrices: Tensor, rows: int, columns: int, fill: float = 0) -> Tens
 
 
 def from_tiles(tiles: Tensor, shape: Sequence[int]) -> Tensor:
-    """Undo `to_tiles` for matrices of this shape."""
+    """Join tiles back into matrices of `shape`, dropping the padding. Undoes `to_tiles`."""
     _, rows, columns = tiles.shape
     stacked, outputs, inputs = shape
     across = tiles_along(inputs, columns)

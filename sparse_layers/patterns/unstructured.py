@@ -51,10 +51,10 @@ class Unstructured(Pattern):
         return self.allocation == "global"
 
     def mask(self, scores: Tensor) -> Tensor:
-        return self._alone(scores).mask(scores)
+        return self._as_top_k(scores).mask(scores)
 
     def fits(self, support: Tensor) -> bool:
-        return self._alone(support).fits(support)
+        return self._as_top_k(support).fits(support)
 
     def eased(self, progress: float) -> Pattern | None:
         sparsity = self.sparsity * progress
@@ -72,15 +72,17 @@ class Unstructured(Pattern):
         return non_zeros <= self._budget(layouts)
 
     def _budget(self, layouts: Sequence[Layout]) -> int:
+        """Return how many values these weights may keep in total."""
         return kept_of(sum(prod(layout.shape) for layout in layouts), self.sparsity)
 
-    def _alone(self, weight: Tensor) -> TopK:
+    def _as_top_k(self, weight: Tensor) -> TopK:
+        """Return the `TopK` pattern for this weight when it is pruned on its own."""
         return TopK(kept_of(prod(weight.shape), self.sparsity), self)
 
 
 @dataclass(frozen=True)
 class TopK(Pattern):
-    """One layer's share of an unstructured pattern."""
+    """Keep the `keep` highest scores: one weight's share of an unstructured pattern."""
 
     keep: int
     parent: Unstructured
@@ -96,20 +98,24 @@ class TopK(Pattern):
 
 
 def parent_pattern(pattern: Pattern) -> Pattern:
-    """The pattern that was asked for, given one weight's share of it."""
+    """Return the unstructured pattern that a `TopK` came from, or any other pattern unchanged."""
     return pattern.parent if isinstance(pattern, TopK) else pattern
 
 
 def _split_erk(shapes: Sequence[Sequence[int]], keep: int) -> list[int]:
-    """Share `keep` by the sums of dimensions; a layer that would overflow stays whole."""
+    """Return how many values each weight keeps under ERK allocation, `keep` in total.
+
+    Counts are in proportion to the sum of a weight's dimensions. A weight whose count would exceed
+    its size stays dense, and the others share the rest.
+    """
     sizes, shares = [prod(shape) for shape in shapes], [sum(shape) for shape in shapes]
-    whole = [False] * len(shapes)
+    stays_dense = [False] * len(shapes)
     while True:
-        open_shares = [0 if full else share for full, share in zip(whole, shares)]
-        left = keep - sum(size for full, size in zip(whole, sizes) if full)
-        scale = sum(open_shares)
-        over = [left * share > size * scale for share, size in zip(open_shares, sizes)]
-        if not any(over):
-            parts = apportion(left, open_shares)
-            return [size if full else part for full, size, part in zip(whole, sizes, parts)]
-        whole = [full or spills for full, spills in zip(whole, over)]
+        sparse_shares = [0 if dense else share for dense, share in zip(stays_dense, shares)]
+        left = keep - sum(size for dense, size in zip(stays_dense, sizes) if dense)
+        share_sum = sum(sparse_shares)
+        overflows = [left * share > size * share_sum for share, size in zip(sparse_shares, sizes)]
+        if not any(overflows):
+            parts = apportion(left, sparse_shares)
+            return [size if dense else part for dense, size, part in zip(stays_dense, sizes, parts)]
+        stays_dense = [dense or overflow for dense, overflow in zip(stays_dense, overflows)]

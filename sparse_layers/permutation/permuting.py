@@ -27,18 +27,18 @@ from .flow import Axis, ChannelGraph
 from .search import find_permutation, kept_sum, plain_nm
 from .summary import LayerGain, Summary
 
-# Of the largest output. A sum in another order rounds differently.
+# Relative to the largest output. A sum in another order rounds differently.
 _TOLERANCES = {paddle.float16: 1e-2, paddle.bfloat16: 5e-2}
 _TOLERANCE = 1e-4
 
 
 @dataclass
 class _Channels:
-    """Axes that share one order: those of stored tensors, and the weights that reduce over them."""
+    """A set of stored tensors' axes that must all be reordered in the same way."""
 
     axes: list[tuple[int, int]] = field(default_factory=list)  # a tensor's number, and its axis
-    readers: list[Weight] = field(default_factory=list)
-    reason: str | None = None
+    readers: list[Weight] = field(default_factory=list)  # the weights that reduce over these axes
+    reason: str | None = None  # why the axes are not reordered
     order: Array | None = None
 
 
@@ -82,34 +82,40 @@ def permute_channels(
     if any(np.isnan(output).any() for output in expected):
         raise ValueError("the model gives NaN on the example, so its outputs cannot be checked")
     tensors = _paddle.tensors_of(model)
-    found = _channels_of(model, _flow_of(model, example), list(patterns))
-    before = {weight: _kept(weight, nm) for weight, nm in patterns.items()}
-    for channels in (channels for channels in found if not channels.reason):
+    channel_sets = _channels_of(model, _trace_channel_graph(model, example), list(patterns))
+    before = {weight: _kept_and_total(weight, nm) for weight, nm in patterns.items()}
+    for channels in (channels for channels in channel_sets if not channels.reason):
         nm = patterns[channels.readers[0]]
         if any(patterns[weight] != nm for weight in channels.readers):
             channels.reason = "layers with different patterns read them"
             continue
-        order = find_permutation(np.concatenate(list(map(_sizes, channels.readers))), nm, seed=seed)
+        order = find_permutation(
+            np.concatenate(list(map(_magnitudes, channels.readers))), nm, seed=seed
+        )
         if np.array_equal(order, np.arange(len(order))):
             channels.reason = "no order keeps more"
         else:
             channels.order = order
-    _reorder(_paddle.tensors_of(copied), found)
+    _reorder(_paddle.tensors_of(copied), channel_sets)
     _check_same(expected, outputs_on(copied, example), tensors[0].dtype)
     with uninterrupted():
-        copy_to_master_weights(_reorder(tensors, found))
-    reasons = {weight: channels.reason for channels in found for weight in channels.readers}
+        copy_to_master_weights(_reorder(tensors, channel_sets))
+    reasons = {weight: channels.reason for channels in channel_sets for weight in channels.readers}
     return _summary(patterns, before, reasons, [id(tensor) for tensor in tensors])
 
 
-def _flow_of(model: nn.Layer, example: Any) -> ChannelGraph:
-    names = list(map(_name, range(len(_paddle.tensors_of(model)))))
+def _trace_channel_graph(model: nn.Layer, example: Any) -> ChannelGraph:
+    """Trace copies of the model in eval and train mode, and return their channel graph.
+
+    A failure to trace raises in eval mode, and only warns in train mode.
+    """
+    names = list(map(_traced_name, range(len(_paddle.tensors_of(model)))))
     traces = []
     for training in (False, True):
         copied = inference_copy(model)
         if training:
             copied.train()
-        # Names need not be unique in a model, so the copy's tensors go by their numbers.
+        # Names need not be unique in a model, so the copy's tensors are named by number.
         for name, tensor in zip(names, _paddle.tensors_of(copied)):
             tensor.name = name
         try:
@@ -127,41 +133,44 @@ def _flow_of(model: nn.Layer, example: Any) -> ChannelGraph:
     return ChannelGraph(traces, set(names))
 
 
-def _name(number: int) -> str:
+def _traced_name(number: int) -> str:
+    """Return the name that the model's tensor with this number has in traces."""
     return f"stored_{number}"
 
 
-def _channels_of(model: nn.Layer, flow: ChannelGraph, weights: list[Weight]) -> list[_Channels]:
+def _channels_of(model: nn.Layer, graph: ChannelGraph, weights: list[Weight]) -> list[_Channels]:
+    """Return the sets of tied axes that `weights` reduce over, with any reason not to reorder."""
     tensors = _paddle.tensors_of(model)
     numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
-    found: dict[Axis, _Channels] = defaultdict(_Channels)
+    channel_sets: dict[Axis, _Channels] = defaultdict(_Channels)
     for number, tensor in enumerate(tensors):
         for axis in range(len(tensor.shape)):
-            found[flow.root((_name(number), axis))].axes.append((number, axis))
-    # A tensor that is used only on other inputs may meet any channels of its width, even flattened.
-    idle = [
+            channel_sets[graph.root((_traced_name(number), axis))].axes.append((number, axis))
+    # A tensor that the example did not use may use any channels of its width, even flattened.
+    unused = [
         (k, t)
         for k, t in model.state_dict().items()
-        if _name(numbers.get(id(t), -1)) not in flow.used
+        if _traced_name(numbers.get(id(t), -1)) not in graph.used
     ]
     for weight in weights:
-        layout, name = weight.main_use.layout, _name(numbers[id(weight.tensor)])
+        layout, name = weight.main_use.layout, _traced_name(numbers[id(weight.tensor)])
         assert layout is not None
-        root = flow.root((name, layout.reduction_axis))
-        channels, width = found[root], layout.shape[layout.reduction_axis]
-        suspects = [key for key, t in idle if any(size % width == 0 for size in t.shape)]
+        root = graph.root((name, layout.reduction_axis))
+        channels, width = channel_sets[root], layout.shape[layout.reduction_axis]
+        suspects = [key for key, t in unused if any(size % width == 0 for size in t.shape)]
         channels.readers.append(weight)
-        channels.reason = channels.reason or flow.why_pinned(root)
-        if name not in flow.used:
+        channels.reason = channels.reason or graph.why_pinned(root)
+        if name not in graph.used:
             channels.reason = "it did not run on the example"
         elif not channels.reason and suspects:
             channels.reason = f"{suspects[0]} did not run on the example, and may use them"
         elif not channels.reason and width != layout.stack[2]:
             channels.reason = "it reads them in groups"
-    return [channels for channels in found.values() if channels.readers]
+    return [channels for channels in channel_sets.values() if channels.readers]
 
 
-def _sizes(weight: Weight) -> Array:
+def _magnitudes(weight: Weight) -> Array:
+    """Return the weight's absolute values as one `[rows, inputs]` NumPy matrix."""
     layout = weight.main_use.layout
     assert layout is not None
     with _paddle.computing_on(weight.tensor):
@@ -169,14 +178,16 @@ def _sizes(weight: Weight) -> Array:
         return np.abs(matrices.numpy()).reshape(-1, layout.stack[2])
 
 
-def _kept(weight: Weight, nm: NM) -> tuple[float, float]:
-    sizes = _sizes(weight)
-    return kept_sum(sizes, nm), float(sizes.sum(dtype=np.float64))
+def _kept_and_total(weight: Weight, nm: NM) -> tuple[float, float]:
+    """Return the sum of the magnitudes that `nm` would keep, and the sum of all magnitudes."""
+    magnitudes = _magnitudes(weight)
+    return kept_sum(magnitudes, nm), float(magnitudes.sum(dtype=np.float64))
 
 
-def _reorder(tensors: list[Tensor], found: list[_Channels]) -> list[Tensor]:
+def _reorder(tensors: list[Tensor], channel_sets: list[_Channels]) -> list[Tensor]:
+    """Apply each channel set's new order to the tensors in place, and return the changed ones."""
     changed = {}
-    for channels in found:
+    for channels in channel_sets:
         if channels.order is None:
             continue
         for number, axis in channels.axes:
@@ -188,6 +199,7 @@ def _reorder(tensors: list[Tensor], found: list[_Channels]) -> list[Tensor]:
 
 
 def _check_same(expected: list[Array], actual: list[Array], dtype: Any) -> None:
+    """Raise RuntimeError unless the outputs are equal, within the tolerance for `dtype`."""
     for old, new in zip(expected, actual):
         allowed = _TOLERANCES.get(dtype, _TOLERANCE) * largest(old)
         if old.shape != new.shape or not np.allclose(new, old, rtol=0, atol=allowed):
@@ -203,10 +215,14 @@ def _summary(
     reasons: dict[Weight, str | None],
     order: list[int],
 ) -> Summary:
+    """Return the summary of kept magnitude before and after, for each weight and in total.
+
+    `before` holds each weight's kept and total magnitude. `order` lists the model's tensor ids.
+    """
     layers, sums = [], np.zeros(3)
     for weight in sorted(patterns, key=lambda weight: order.index(id(weight.tensor))):
         kept, total = before[weight]
-        after = kept if reasons[weight] else _kept(weight, patterns[weight])[0]
+        after = kept if reasons[weight] else _kept_and_total(weight, patterns[weight])[0]
         old, new = (part / total if total else 1.0 for part in (kept, after))
         layers.append(LayerGain(weight.main_use.owner.name, old, new, reasons[weight]))
         sums += (kept, after, total)

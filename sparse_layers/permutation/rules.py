@@ -1,4 +1,7 @@
-"""Which axes each operator ties to each other, and which it is blind to the order of."""
+"""Rules that say, for each kind of operator, which axes must share one order.
+
+A rule yields ties: lists of axes that can be reordered only together.
+"""
 
 from __future__ import annotations
 
@@ -8,59 +11,71 @@ from math import prod
 
 from .._paddle.operators import Operator, Value
 
-Ties = Iterator[list[tuple[Value, int]]]  # a list of one is an axis that the operator is blind to
+# A tie with a single axis means that the order of that axis does not matter to the operator.
+Ties = Iterator[list[tuple[Value, int]]]
 
 
 def ties_of(op: Operator) -> Ties:
-    # What a write in place reaches is unknown, but a norm writes to its statistics alone.
+    """Yield the lists of axes that `op` requires to share one order; none if `op` has no rule."""
+    # An in-place write may affect unknown values, but batch norm writes only to its statistics.
     rule = None if op.overwrites and op.kind != "batch_norm" else _RULES.get(op.kind)
     for tie in rule(op) if rule else ():
-        # Whatever a rule believes, axes of different or unknown lengths cannot share an order.
+        # Even if a rule ties them, axes of different or unknown lengths cannot share an order.
         if len({value.shape[axis] for value, axis in tie}) == 1 and tie[0][0].shape[tie[0][1]] > 0:
             yield tie
 
 
 def name_of(op: Operator) -> str:
-    """For an operator that pins an axis; a known one may do so only because it writes in place."""
+    """Return the operator's name for a message, with "in place" if that disabled its rule."""
     return f"{op.kind} in place" if op.overwrites and op.kind in _RULES else op.kind
 
 
-def _first(op: Operator, *slots: str) -> Value:
+def _first_input(op: Operator, *slots: str) -> Value:
+    """Return the first value in the first of these input slots that the operator has."""
     return next(op.inputs[slot][0] for slot in slots if slot in op.inputs)
 
 
-def _blind(*values: Value) -> Ties:
+def _any_order(*values: Value) -> Ties:
+    """Mark every axis of these values as free to reorder, by a tie of that axis alone."""
     return ([(value, axis)] for value in values for axis in range(len(value.shape)))
 
 
 def _broadcast(result: Value, values: list[Value], skip: int = 0) -> Ties:
+    """Tie each axis of `result` to the axes of `values` that broadcasting aligns with it.
+
+    Axes of length 1 in `values`, and the last `skip` axes, are left out.
+    """
     for axis in range(-1 - skip, -len(result.shape) - 1, -1):
-        wide = [v for v in values if len(v.shape) >= -axis and v.shape[axis] != 1]
-        yield [(value, axis) for value in (result, *wide)]
+        aligned = [v for v in values if len(v.shape) >= -axis and v.shape[axis] != 1]
+        yield [(value, axis) for value in (result, *aligned)]
 
 
 def _elementwise(op: Operator) -> Ties:
+    """Tie the matching axes of an elementwise operator's inputs and result."""
     result, values = (
         op.outputs[0],
         [v for slot, own in op.inputs.items() if slot != "shape" for v in own],
     )
     if "y" in op.inputs and op.attributes.get("axis", -1) != -1:
         # The old IR may align its second operand from a given axis.
-        x, y = _first(op, "x"), _first(op, "y")
+        x, y = _first_input(op, "x"), _first_input(op, "y")
         missing = len(x.shape) - len(y.shape) - op.attributes["axis"]
         values = [x, replace(y, shape=y.shape + (1,) * missing)]
     yield from _broadcast(result, values)
-    yield from _blind(*op.outputs[1:])
+    yield from _any_order(*op.outputs[1:])
 
 
-def _product(op: Operator) -> Ties:
-    x, y, result = _first(op, "x", "input"), _first(op, "y", "weight"), op.outputs[0]
-    given = op.attributes
+def _matmul(op: Operator) -> Ties:
+    """Tie the axes of a matrix product: the two reduced axes, the rows, columns and batch axes."""
+    x, y, result = _first_input(op, "x", "input"), _first_input(op, "y", "weight"), op.outputs[0]
+    attributes = op.attributes
     if len(x.shape) < 2 or len(y.shape) < 2:
         return
-    x_in, x_out = (-2, -1) if given.get("transpose_x") else (-1, -2)
+    x_in, x_out = (-2, -1) if attributes.get("transpose_x") else (-1, -2)
     y_in, y_out = (
-        (-1, -2) if given.get("transpose_y") or given.get("transpose_weight") else (-2, -1)
+        (-1, -2)
+        if attributes.get("transpose_y") or attributes.get("transpose_weight")
+        else (-2, -1)
     )
     bias = [(value, -1) for value in op.inputs.get("bias", ())]
     yield from (
@@ -71,13 +86,15 @@ def _product(op: Operator) -> Ties:
     yield from _broadcast(result, [x, y], skip=2)
 
 
-def _channel(op: Operator) -> int:
+def _channel_axis(op: Operator) -> int:
+    """Return the index of the channel axis in the operator's data format."""
     return -1 if str(op.attributes.get("data_format", "")).endswith("C") else 1
 
 
 def _convolution(op: Operator) -> Ties:
-    x, kernel, result = _first(op, "input", "x"), _first(op, "filter"), op.outputs[0]
-    channel, groups = _channel(op), op.attributes["groups"]
+    """Tie a convolution's channels to its kernel's axes, if it is ungrouped or depthwise."""
+    x, kernel, result = _first_input(op, "input", "x"), _first_input(op, "filter"), op.outputs[0]
+    channel, groups = _channel_axis(op), op.attributes["groups"]
     inputs, outputs = (0, 1) if op.kind.endswith("transpose") else (1, 0)
     if groups == 1:
         yield from ([(x, channel), (kernel, inputs)], [(result, channel), (kernel, outputs)])
@@ -86,43 +103,50 @@ def _convolution(op: Operator) -> Ties:
 
 
 def _per_channel(op: Operator) -> Ties:
-    x = _first(op, "x")
+    """Tie the channel axes of the input, the output and per-channel vectors such as a scale."""
+    x = _first_input(op, "x")
     vectors = [v for slot, values in op.inputs.items() if slot in _VECTORS for v in values]
     if (
         len(x.shape) > 1
         and op.attributes.get("groups", 1) == 1
         and op.attributes.get("mode") != "element"
     ):
-        own = [(vector, 0) for vector in vectors if prod(vector.shape) > 1]
-        yield [(x, _channel(op)), (op.outputs[0], _channel(op)), *own]
+        vector_axes = [(vector, 0) for vector in vectors if prod(vector.shape) > 1]
+        yield [(x, _channel_axis(op)), (op.outputs[0], _channel_axis(op)), *vector_axes]
 
 
 def _layer_norm(op: Operator) -> Ties:
-    x, result = _first(op, "x"), op.outputs[0]
+    """Tie the input, output, scale and bias of a layer norm over the last axis only."""
+    x, result = _first_input(op, "x"), op.outputs[0]
     vectors = [value for slot in ("scale", "bias") for value in op.inputs.get(slot, ())]
     if op.attributes["begin_norm_axis"] == len(x.shape) - 1:
         yield from _broadcast(result, [x, *vectors])
 
 
 def _reduction(op: Operator) -> Ties:
-    x, result, axes = _first(op, "x"), op.outputs[0], op.attributes.get("axis")
+    """Tie each axis that a reduction keeps to the result's. Reduced axes may have any order."""
+    x, result, axes = _first_input(op, "x"), op.outputs[0], op.attributes.get("axis")
     if axes is None or not x.shape:
         return
-    gone = {axis % len(x.shape) for axis in axes or range(len(x.shape))}
-    left = [axis for axis in range(len(x.shape)) if axis not in gone]
-    yield from ([(x, axis)] for axis in gone)
-    for index, axis in enumerate(left):
+    reduced = {axis % len(x.shape) for axis in axes or range(len(x.shape))}
+    kept = [axis for axis in range(len(x.shape)) if axis not in reduced]
+    yield from ([(x, axis)] for axis in reduced)
+    for index, axis in enumerate(kept):
         yield [(x, axis), (result, axis if len(result.shape) == len(x.shape) else index)]
 
 
 def _transpose(op: Operator) -> Ties:
+    """Tie each input axis to the output axis that it becomes."""
     for index, axis in enumerate(op.attributes["perm"]):
-        yield [(_first(op, "x"), axis), (op.outputs[0], index)]
+        yield [(_first_input(op, "x"), axis), (op.outputs[0], index)]
 
 
 def _reshape(op: Operator) -> Ties:
-    """An axis survives if it has the same length, and as many values before it."""
-    x, result = _first(op, "x"), op.outputs[0]
+    """Tie the input and output axes that a reshape leaves intact.
+
+    An axis is intact if its length and the product of the lengths before it do not change.
+    """
+    x, result = _first_input(op, "x"), op.outputs[0]
     if min((*x.shape, *result.shape), default=0) > 0:
         found = {(prod(x.shape[:axis]), size): axis for axis, size in enumerate(x.shape)}
         for axis, size in enumerate(result.shape):
@@ -131,7 +155,8 @@ def _reshape(op: Operator) -> Ties:
 
 
 def _slice(op: Operator) -> Ties:
-    x, dropped = _first(op, "input"), op.attributes.get("decrease_axis", [])
+    """Tie each axis that is not sliced to the matching axis of the result."""
+    x, dropped = _first_input(op, "input"), op.attributes.get("decrease_axis", [])
     if min([*op.attributes["axes"], *dropped], default=0) >= 0:
         left = [axis for axis in range(len(x.shape)) if axis not in dropped]
         for index, axis in enumerate(left):
@@ -140,14 +165,15 @@ def _slice(op: Operator) -> Ties:
 
 
 def _embedding(op: Operator) -> Ties:
-    yield [(_first(op, "weight"), 1), (op.outputs[0], -1)]
+    """Tie the columns of an embedding table to the last axis of the result."""
+    yield [(_first_input(op, "weight"), 1), (op.outputs[0], -1)]
 
 
-def _uniform(op: Operator) -> Ties:
-    """For an operator that reads no value of its inputs, and whose output has no order."""
-    yield from _blind(*op.inputs.get("x", ()), *op.inputs.get("input", ()))
+def _shape_only(op: Operator) -> Ties:
+    """Mark axes as free to reorder for an operator that reads only shapes, or fills a constant."""
+    yield from _any_order(*op.inputs.get("x", ()), *op.inputs.get("input", ()))
     if op.kind.startswith("full"):
-        yield from _blind(*op.outputs)
+        yield from _any_order(*op.outputs)
 
 
 _VECTORS = ("scale", "bias", "mean", "variance", "alpha")
@@ -159,7 +185,7 @@ _ELEMENTWISE = """
 """
 _KINDS: dict[Callable[[Operator], Ties], str] = {
     _elementwise: _ELEMENTWISE,
-    _product: "matmul linear_v2",
+    _matmul: "matmul linear_v2",
     _convolution: """
         conv2d conv3d depthwise_conv2d conv2d_transpose conv3d_transpose depthwise_conv2d_transpose
     """,
@@ -173,6 +199,6 @@ _KINDS: dict[Callable[[Operator], Ties], str] = {
     _reshape: "reshape flatten squeeze unsqueeze",
     _slice: "slice",
     _embedding: "embedding",
-    _uniform: "full full_like shape shape64",
+    _shape_only: "full full_like shape shape64",
 }
 _RULES = {kind: rule for rule, kinds in _KINDS.items() for kind in kinds.split()}

@@ -9,7 +9,7 @@ from .._utils.tables import format_table
 
 @dataclass(frozen=True)
 class LayerGain:
-    """One weight that the pattern would prune.
+    """The kept magnitude of one weight, before and after its channels were reordered.
 
     Attributes:
         name: Its layer's structured name.
@@ -26,11 +26,11 @@ class LayerGain:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """Prints as a table.
+    """The result of `permute_channels`. Prints as a table.
 
     Attributes:
         layers: An entry for each weight, in the model's order.
-        before: The share of all their magnitude that the pattern would have kept.
+        before: The share of the weights' total magnitude that the pattern would have kept.
         after: The share that it will keep now.
     """
 

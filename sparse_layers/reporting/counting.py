@@ -21,15 +21,15 @@ Shape = tuple[int, ...]
 
 
 class LayerShapes:
-    """The shapes that went into and came out of each layer, from one run of a copy of the model."""
+    """The input and output shapes of each layer, from one forward pass of a copy of the model."""
 
     def __init__(self, model: nn.Layer, example: Any) -> None:
-        # A copy, so that no statistic moves, no zero is repaired and nothing hides in a trace.
+        # An untraced copy shows every call, and leaves the model's statistics and weights alone.
         copied = _paddle.untraced_copy(model)
         copied.eval()
         originals = {
-            theirs.layer: ours.layer
-            for ours, theirs in zip(list_layers(model), list_layers(copied))
+            in_copy.layer: in_model.layer
+            for in_model, in_copy in zip(list_layers(model), list_layers(copied))
         }
         self._shapes: dict[nn.Layer, list[tuple[Shape, Shape]]] = defaultdict(list)
 
@@ -43,20 +43,24 @@ class LayerShapes:
             call(copied, example)
 
     def tokens(self, layer: nn.Layer, layout: Layout) -> int | None:
-        """The vectors that met a weight of this layer; None if its inputs do not show that."""
+        """Return how many input vectors the layer's weight multiplied, over all calls.
+
+        Return None if the layer did not run, or if its input does not fit the reduction axis.
+        """
         _, outputs, inputs = layout.stack
         total = 0
-        for before, after in self._shapes[layer]:
+        for input_shape, output_shape in self._shapes[layer]:
             if isinstance(layer, TRANSPOSED):
-                total += prod(before) // (inputs * _paddle.conv_groups(layer))
+                total += prod(input_shape) // (inputs * _paddle.conv_groups(layer))
             elif isinstance(layer, CONVOLUTIONS):
-                total += prod(after) // (outputs * _paddle.conv_groups(layer))
-            elif before[-1:] == (inputs,):
-                total += prod(before[:-1])
+                total += prod(output_shape) // (outputs * _paddle.conv_groups(layer))
+            elif input_shape[-1:] == (inputs,):
+                total += prod(input_shape[:-1])
             else:
                 return None
         return total if self._shapes[layer] else None
 
 
 def _first_shape(values: list[Any]) -> Shape:
+    """Return the shape of the first tensor in `values`, or `()` if there is none."""
     return next((tuple(v.shape) for v in values if isinstance(v, paddle.Tensor)), ())

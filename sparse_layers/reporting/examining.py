@@ -22,19 +22,23 @@ from . import plots, tensor_cores
 from .counting import LayerShapes
 from .results import LayerReport, Report
 
-_KEPT_WHOLE = "the pattern prunes none of this layer"
+_NOTHING_PRUNED = "the pattern prunes none of this layer"
 _CHOICES = "_sparse_layers_kernels"
 
 
 @dataclass(frozen=True)
 class KernelChoice:
-    """What `accelerate` decided for a weight. A packed one also has a check that names damage."""
+    """The kernel that `accelerate` chose for a weight.
+
+    For a packed weight, `check` returns a description of any damage to the packed data, or None.
+    """
 
     entry: LayerReport
     check: Callable[[nn.Layer], str | None] | None
     layout: Layout | None
 
     def leave_on(self, layer: nn.Layer) -> None:
+        """Store this record on `layer`, where `report` will find it."""
         vars(layer).setdefault(_CHOICES, {})[self.entry.weight] = self
 
 
@@ -62,16 +66,17 @@ def report(model: nn.Layer, example: Any = None) -> Report:
     found = []
     for weight in list_weights(named_layers):
         users = {use.owner.layer: use.layout for use in weight.uses}
-        entry = _with_work(_with_choice(weight, _examine(weight)), calls, users)
+        entry = _with_multiply_adds(_with_kernel_choice(weight, _examine(weight)), calls, users)
         found.append((weight.main_use.owner, entry))
-    # A packed weight is no parameter, and goes before the first weight that comes after it.
-    entries = merge(found, _packed(named_layers, calls), key=lambda pair: order[pair[0]])
+    # Packed weights are not parameters, so they are listed separately and merged in layer order.
+    entries = merge(found, _packed_entries(named_layers, calls), key=lambda pair: order[pair[0]])
     return Report(tuple(entry for _, entry in entries))
 
 
-def _with_work(
+def _with_multiply_adds(
     entry: LayerReport, calls: LayerShapes | None, users: dict[nn.Layer, Layout | None]
 ) -> LayerReport:
+    """Return `entry` with the multiply-adds of the layers that use the weight, if known."""
     if calls is None:
         return entry
     counts = [calls.tokens(layer, layout) for layer, layout in users.items() if layout]
@@ -82,19 +87,25 @@ def _with_work(
     return replace(entry, multiply_adds=size * tokens, multiply_adds_saved=zeros * tokens)
 
 
-def _with_choice(weight: Weight, entry: LayerReport) -> LayerReport:
+def _with_kernel_choice(weight: Weight, entry: LayerReport) -> LayerReport:
+    """Return `entry` with what `accelerate` recorded, if the weight has a record and no mask."""
     choice = vars(weight.main_use.owner.layer).get(_CHOICES, {}).get(entry.weight)
     if choice is None or weight.binding:
         return entry
-    then = choice.entry
+    recorded = choice.entry
     return replace(
-        entry, pattern=then.pattern, reason=then.reason, kernel=then.kernel, speedup=then.speedup
+        entry,
+        pattern=recorded.pattern,
+        reason=recorded.reason,
+        kernel=recorded.kernel,
+        speedup=recorded.speedup,
     )
 
 
-def _packed(
+def _packed_entries(
     named_layers: list[NamedLayer], calls: LayerShapes | None
 ) -> Iterator[tuple[NamedLayer, LayerReport]]:
+    """Yield each packed weight's layer and report entry, after checking the packed data."""
     seen = set()
     for named in named_layers:
         for choice in vars(named.layer).get(_CHOICES, {}).values():
@@ -102,15 +113,16 @@ def _packed(
                 seen.add(id(choice))
                 fault = choice.check(named.layer)
                 entry = replace(choice.entry, name=named.name, valid=not fault, reason=fault)
-                yield named, _with_work(entry, calls, {named.layer: choice.layout})
+                yield named, _with_multiply_adds(entry, calls, {named.layer: choice.layout})
 
 
 def _examine(weight: Weight) -> LayerReport:
+    """Measure one weight, check it against its mask and pattern, and return its report entry."""
     use, tensor, binding = weight.main_use, weight.tensor, weight.binding
     size, sparsity = prod(tensor.shape), 0.0
     pattern = valid = None
     reason: str | None = weight.obstacle() or weight.recalled_reason() or "no mask"
-    figures: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
     if size and _paddle.has_values(tensor):
         with _paddle.computing_on(tensor):
             support = nonzero(tensor)
@@ -118,18 +130,18 @@ def _examine(weight: Weight) -> LayerReport:
                 support = support & nonzero(binding.mask)
             non_zeros = count(support)
             sparsity = (size - non_zeros) / size
-            figures = _sizes(weight, non_zeros)
+            fields = _size_fields(weight, non_zeros)
             if use.layout and non_zeros < size:
-                figures |= _structure(
+                fields |= _structure_fields(
                     use.layout, use.layout.to_matrices(support), dtype_name(tensor)
                 )
             if binding:
                 pattern = binding.current_pattern()
-                fault = _fault(binding, pattern) or _unhooked(weight)
+                fault = _why_invalid(binding, pattern) or _missing_mask_error(weight)
                 valid, pattern = fault is None, pattern or binding.pattern
-                reason = fault or (_KEPT_WHOLE if bool(nonzero(binding.mask).all()) else None)
+                reason = fault or (_NOTHING_PRUNED if bool(nonzero(binding.mask).all()) else None)
     if binding and binding.origin.calibration:
-        figures.update(
+        fields.update(
             reconstruction_error=binding.origin.calibration.error,
             calibration_note=binding.origin.calibration.note,
         )
@@ -137,7 +149,7 @@ def _examine(weight: Weight) -> LayerReport:
         runner, target = binding.schedule_entry.runner, binding.schedule_entry.sparsity
         if binding.schedule_entry.target.ranks_jointly and valid and not runner.is_running:
             target = sparsity  # training has settled each layer's share
-        figures.update(target_sparsity=target, schedule=str(runner))
+        fields.update(target_sparsity=target, schedule=str(runner))
         reason = None if runner.is_running and valid else reason
     others = [f"{u.owner.name}.{u.attribute}".lstrip(".") for u in weight.uses if u is not use]
     return LayerReport(
@@ -150,11 +162,12 @@ def _examine(weight: Weight) -> LayerReport:
         valid=valid,
         reason=reason,
         shared_with=tuple(others),
-        **figures,
+        **fields,
     )
 
 
-def _sizes(weight: Weight, non_zeros: int) -> dict[str, Any]:
+def _size_fields(weight: Weight, non_zeros: int) -> dict[str, Any]:
+    """Return the `LayerReport` fields for the weight's dense and packed size in bytes."""
     size, item = prod(weight.tensor.shape), weight.tensor.element_size()
     if weight.binding:
         packed = bitmaps.packed_bytes(size, count(nonzero(weight.binding.mask)), item)
@@ -163,7 +176,8 @@ def _sizes(weight: Weight, non_zeros: int) -> dict[str, Any]:
     return {"dense_bytes": size * item, "packed_bytes": packed}
 
 
-def _structure(layout: Layout, support: Tensor, dtype: str) -> dict[str, Any]:
+def _structure_fields(layout: Layout, support: Tensor, dtype: str) -> dict[str, Any]:
+    """Return the `LayerReport` fields for the plot's close-up and for sparse tensor cores."""
     found: dict[str, Any] = {"_corner": plots.corner_of(support)}
     if not NM(2, 4).obstacle(layout) and NM(2, 4).fits(support):
         obstacle = tensor_cores.why_not(layout, dtype)
@@ -172,7 +186,8 @@ def _structure(layout: Layout, support: Tensor, dtype: str) -> dict[str, Any]:
     return found
 
 
-def _fault(binding: Binding, pattern: Pattern | None) -> str | None:
+def _why_invalid(binding: Binding, pattern: Pattern | None) -> str | None:
+    """Return why a masked weight's values or mask are invalid, or None if they are valid."""
     if not is_finite(binding.weight):
         return "holds NaN or infinity"
     mask = nonzero(binding.mask)
@@ -187,7 +202,8 @@ def _fault(binding: Binding, pattern: Pattern | None) -> str | None:
     return None
 
 
-def _unhooked(weight: Weight) -> str | None:
+def _missing_mask_error(weight: Weight) -> str | None:
+    """Return an error message if a layer holds the weight without its mask, or None."""
     for use in weight.uses:
         if use.attribute not in bindings_of(use.owner.layer):
             return f"{use.owner} has the weight but not its mask; sparsify it again"

@@ -30,6 +30,8 @@ _CHINESE_FONTS = (
 
 @dataclass(frozen=True)
 class Row:
+    """The data that the plot shows for one weight."""
+
     name: str
     sparsity: float
     pattern: str | None
@@ -38,11 +40,12 @@ class Row:
 
 
 def corner_of(support: Tensor) -> NDArray[Any]:
-    """The part of a stack of matrices that a close-up shows."""
+    """Return the top left corner of the first matrix, for a close-up."""
     return np.array(support[0, : _CORNER[0], : _CORNER[1]].numpy())
 
 
 def draw(rows: Sequence[Row], title: str, path: files.PathLike) -> None:
+    """Plot the rows and save the picture to `path`, in the format that its suffix names."""
     target = files.as_target(path)
     matplotlib = imported("matplotlib", "plot")
     if not rows:
@@ -66,6 +69,7 @@ def draw(rows: Sequence[Row], title: str, path: files.PathLike) -> None:
 
 
 def _figure(rows: Sequence[Row], title: str) -> Any:
+    """Return a figure with a bar for each weight, above close-ups of a few sparse weights."""
     sparse = [row for row in rows if row.corner is not None and row.sparsity and row.pattern]
     picks = np.unique(np.linspace(0, len(sparse) - 1, min(_CLOSE_UPS, len(sparse))).round())
     heights = [0.9 + 0.19 * min(len(rows), _NAMED_ROWS), 1.9][: 2 if sparse else 1]
@@ -80,10 +84,11 @@ def _figure(rows: Sequence[Row], title: str) -> Any:
 
 
 def _draw_bars(axes: Any, rows: Sequence[Row]) -> None:
+    """Draw each weight's sparsity as a bar, labelled with its pattern if there is room."""
     colours = [_FAULTY if row.faulty else _KEPT if row.pattern else _DENSE for row in rows]
     bars = axes.barh(range(len(rows)), [100 * row.sparsity for row in rows], color=colours)
     step = -(-len(rows) // _NAMED_ROWS)
-    axes.set_yticks(range(0, len(rows), step), [_short(row.name, 48) for row in rows[::step]])
+    axes.set_yticks(range(0, len(rows), step), [_shorten(row.name, 48) for row in rows[::step]])
     if step == 1:
         for bar, row in zip(bars, rows):
             label = row.pattern or ("dense" if row.sparsity < 0.01 else "no mask")
@@ -103,15 +108,17 @@ def _draw_bars(axes: Any, rows: Sequence[Row]) -> None:
 
 
 def _draw_corner(axes: Any, row: Row) -> None:
+    """Draw a close-up of the kept and pruned values in one corner of a weight."""
     assert row.corner is not None
     colours = imported("matplotlib.colors", "plot").ListedColormap([_PRUNED, _KEPT])
     axes.pcolormesh(row.corner, cmap=colours, vmin=0, vmax=1, edgecolors="white", linewidth=0.3)
     outputs, inputs = row.corner.shape
     axes.set(aspect="equal", ylim=(outputs, 0), xticks=range(0, inputs + 1, 4), yticks=[])
     axes.set(xlabel="inputs (kept weights are blue)", ylabel="outputs")
-    axes.set_title(f"{_short(row.name, 32)}\n{row.pattern}", fontsize=9)
+    axes.set_title(f"{_shorten(row.name, 32)}\n{row.pattern}", fontsize=9)
 
 
-def _short(name: str, length: int) -> str:
+def _shorten(name: str, length: int) -> str:
+    """Return `name` in printable form, cut to `length` characters by dropping its start."""
     text = printable(name)
     return text if len(text) <= length else "..." + text[3 - length :]

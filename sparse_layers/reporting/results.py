@@ -21,14 +21,14 @@ _TOTALS = (
     "multiply_adds",
     "multiply_adds_saved",
 )
-# Whether each is shown even if it is empty.
+# The table's columns, and whether each column is shown even if it is empty.
 _COLUMNS = {
     **dict.fromkeys(["layer", "shape", "pattern", "sparsity"], True),
     **dict.fromkeys(["target", "kept magnitude", "error", "speed-up", "packed"], False),
     **dict.fromkeys(["multiply-adds saved", "tensor cores"], False),
     "status": True,
 }
-_WORDS = ("layer", "shape", "pattern", "tensor cores", "status")
+_TEXT_COLUMNS = ("layer", "shape", "pattern", "tensor cores", "status")
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ class LayerReport:
         speedup: Dense time over sparse time on `accelerate`'s example, or None if not timed.
         dense_bytes: Its size as an ordinary tensor.
         packed_bytes: Its size in a file from `save`.
-        multiply_adds: What a dense layer does with it on the example. None without an example, or
-            if its layer did not run or does not show how it uses the weight.
-        multiply_adds_saved: How many of those have a zero for a factor.
+        multiply_adds: The multiply-adds that a dense layer does with it on the example. None
+            without an example, or if its layer did not run or does not show how it uses the weight.
+        multiply_adds_saved: How many of those multiply by a zero weight.
         fits_tensor_cores: Whether NVIDIA's sparse tensor cores take it as it is stored.
         tensor_core_dtypes: The dtypes in which they would take it. Empty unless it is 2:4.
         tensor_core_obstacle: For a 2:4 weight that they do not take as it is, the reason.
@@ -127,17 +127,17 @@ class Report:
 
     @property
     def packed_bytes(self) -> int:
-        """Their size in a file from `save`."""
+        """The size of the listed weights in a file from `save`."""
         return sum(layer.packed_bytes for layer in self.layers)
 
     @property
     def multiply_adds(self) -> int | None:
-        """What dense layers do with them on the example; None if none was counted."""
+        """The multiply-adds of dense layers on the example; None if no weight was counted."""
         return self._total("multiply_adds")
 
     @property
     def multiply_adds_saved(self) -> int | None:
-        """How many of those have a zero for a factor."""
+        """How many of the `multiply_adds` multiply by a zero weight."""
         return self._total("multiply_adds_saved")
 
     def to_dict(self) -> dict[str, Any]:
@@ -154,7 +154,7 @@ class Report:
             path: The picture to write. Its ending, such as `.png` or `.svg`, gives the format.
         """
         rows = [
-            plots.Row(_name(w), w.sparsity, w.pattern, w.valid is False, w._corner)
+            plots.Row(_display_name(w), w.sparsity, w.pattern, w.valid is False, w._corner)
             for w in self.layers
         ]
         plots.draw(rows, self._summary()[0], path)
@@ -166,17 +166,21 @@ class Report:
         return html_table(*self._table(), caption="; ".join(self._summary()))
 
     def _table(self) -> tuple[list[list[str]], list[int]]:
-        """The rows, and the columns that hold figures. Columns that would be empty are left out."""
+        """Return the table's rows, header first, and the indices of its numeric columns.
+
+        Optional columns are left out if they are empty.
+        """
         rows = [_cells(layer) for layer in self.layers]
         header = [
             name
             for name, always in _COLUMNS.items()
             if always or any(row[name] != "-" for row in rows)
         ]
-        figures = [index for index, name in enumerate(header) if name not in _WORDS]
-        return [header, *([row[name] for name in header] for row in rows)], figures
+        numeric_columns = [index for index, name in enumerate(header) if name not in _TEXT_COLUMNS]
+        return [header, *([row[name] for name in header] for row in rows)], numeric_columns
 
     def _summary(self) -> list[str]:
+        """Return the lines below the table: validity and sparsity, savings, and any schedules."""
         state = "packed" if any(layer.kernel for layer in self.layers) else "masked"
         verdicts = self._verdicts()
         invalid = verdicts.count(False)
@@ -198,35 +202,41 @@ class Report:
         ]
 
     def _total(self, name: str) -> int | None:
+        """Return the sum of the field `name` over all weights, or None if it is None for all."""
         counts = [count for layer in self.layers if (count := getattr(layer, name)) is not None]
         return sum(counts) if counts else None
 
     def _verdicts(self) -> list[bool]:
+        """Return the `valid` flag of each masked or packed weight."""
         return [layer.valid for layer in self.layers if layer.valid is not None]
 
     def _size(self) -> int:
+        """Return the total number of values in the listed weights."""
         return sum(prod(layer.shape) for layer in self.layers)
 
 
-def _name(layer: LayerReport) -> str:
+def _display_name(layer: LayerReport) -> str:
+    """Return the name to show for a weight: its layer's, plus its attribute unless `weight`."""
     name = layer.name if layer.weight == "weight" else f"{layer.name}.{layer.weight}".lstrip(".")
     return name or "(model)"
 
 
-def _share(fraction: float | None) -> str:
+def _percentage(fraction: float | None) -> str:
+    """Format a fraction as a percentage, or None as `-`."""
     return "-" if fraction is None else f"{fraction:.1%}"
 
 
 def _cells(layer: LayerReport) -> dict[str, str]:
+    """Return the text of one weight's table row, by column name."""
     saved, fit = layer.multiply_adds_saved, "yes" if layer.fits_tensor_cores else "-"
     return {
-        "layer": _name(layer),
+        "layer": _display_name(layer),
         "shape": "x".join(map(str, layer.shape)),
         "pattern": layer.pattern or "-",
-        "sparsity": _share(layer.sparsity),
-        "target": _share(layer.target_sparsity),
-        "kept magnitude": _share(layer.kept_magnitude),
-        "error": _share(layer.reconstruction_error),
+        "sparsity": _percentage(layer.sparsity),
+        "target": _percentage(layer.target_sparsity),
+        "kept magnitude": _percentage(layer.kept_magnitude),
+        "error": _percentage(layer.reconstruction_error),
         "speed-up": "-" if layer.speedup is None else f"{layer.speedup:.2f}x",
         "packed": "-" if layer.kernel else with_prefix(layer.packed_bytes, "B"),
         "multiply-adds saved": "-" if saved is None else with_prefix(saved),
@@ -236,6 +246,7 @@ def _cells(layer: LayerReport) -> dict[str, str]:
 
 
 def _status(layer: LayerReport) -> str:
+    """Return the text of the status column for one weight."""
     if layer.valid is False:
         status = f"INVALID: {layer.reason}"
     elif layer.reason:

@@ -1,4 +1,4 @@
-"""What NVIDIA's sparse tensor cores ask of a weight, beyond 2:4."""
+"""What NVIDIA's sparse tensor cores require of a weight, besides 2:4 sparsity."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ _MULTIPLES = {"float16": 16, "bfloat16": 16, "int8": 32}
 
 
 def dtypes_for(layout: Layout) -> tuple[str, ...]:
-    """The dtypes in which a 2:4 weight of this shape can run on them."""
+    """Return the dtypes in which a 2:4 weight of this shape can run on sparse tensor cores."""
     _, outputs, inputs = layout.stack
     return tuple(name for name, step in _MULTIPLES.items() if outputs % step == inputs % step == 0)
 
 
 def why_not(layout: Layout, dtype: str) -> str | None:
-    """Say what keeps a 2:4 weight off them as it is stored, if anything does."""
+    """Return why a 2:4 weight of this shape and dtype cannot use sparse tensor cores, or None."""
     possible = dtypes_for(layout)
     if dtype in possible:
         return None
@@ -23,5 +23,5 @@ def why_not(layout: Layout, dtype: str) -> str | None:
         return "needs " + " or ".join(name for name in possible if name != "bfloat16")
     _, outputs, inputs = layout.stack
     step = min(_MULTIPLES.values())
-    odd = f"{inputs} inputs" if inputs % step else f"{outputs} outputs"
-    return f"{odd}, not a multiple of {step}"
+    misaligned = f"{inputs} inputs" if inputs % step else f"{outputs} outputs"
+    return f"{misaligned}, not a multiple of {step}"
