@@ -12,7 +12,9 @@ from .patterns import PatternLike, as_pattern
 from .pruning import sparsify_new
 
 
-class _Sparse(AlwaysSparse, nn.Layer):
+class _SparseLayer(AlwaysSparse, nn.Layer):
+    """Base class that prunes a layer's weight by magnitude when the layer is constructed."""
+
     def __init__(self, *args: Any, pattern: PatternLike = "2:4", **kwargs: Any) -> None:
         checked = as_pattern(pattern)
         super().__init__(*args, **kwargs)
@@ -23,7 +25,7 @@ class _Sparse(AlwaysSparse, nn.Layer):
         return super().extra_repr() + (f", pattern={binding.current_pattern()}" if binding else "")
 
 
-class SparseLinear(_Sparse, nn.Linear):
+class SparseLinear(_SparseLayer, nn.Linear):
     """A `paddle.nn.Linear` whose weight is pruned by magnitude and masked, as by `sparsify`.
 
     Args:
@@ -38,10 +40,10 @@ class SparseLinear(_Sparse, nn.Linear):
     """
 
 
-class SparseConv2D(_Sparse, nn.Conv2D):
+class SparseConv2D(_SparseLayer, nn.Conv2D):
     """A `paddle.nn.Conv2D` whose weight is pruned by magnitude and masked, as by `sparsify`.
 
-    It counts as forced: a depthwise layer, or one with few input channels, is pruned too.
+    As with `force=`, a depthwise layer, or one with few input channels, is pruned too.
 
     Args:
         *args, **kwargs: Those of `paddle.nn.Conv2D`.

@@ -1,4 +1,4 @@
-"""`sparsify`: choosing a model's masks."""
+"""`sparsify`, which computes a model's masks and applies them."""
 
 from __future__ import annotations
 
@@ -55,8 +55,8 @@ def sparsify(
             of the same shape, of which the highest are kept. With `data`: `"wanda"`,
             `"sparsegpt"` or `"admm"` (the default). The last two also adjust the kept weights, and
             `"admm"` the biases.
-        data: A few batches without labels, which are read once and kept. Each is what the model is
-            called with: a tensor or array, a tuple or list of arguments, or a dict of keywords.
+        data: A few batches without labels, which are read once and kept. A batch is the model's
+            input: a tensor or array, a tuple or list of arguments, or a dict of keywords.
         schedule: A `Gradual`, `SRSTE` or `RigL`, which changes the masks as a decorated optimizer
             updates the model. Without one, any earlier schedule ends for the weights pruned here.
 
@@ -82,7 +82,8 @@ def sparsify(
     adjusted = [weight.tensor for weight, update in updates.items() if update.values is not None]
     runner = ScheduleRunner(schedule, method) if schedule else None
     schedule_entries = start_schedule(plan, updates, runner) if runner else {}
-    _warn_of_empty(updates)  # after `start_schedule`, since a schedule may start from other masks
+    # After `start_schedule`, since a schedule may start from other masks.
+    _warn_of_empty_masks(updates)
     with uninterrupted():
         apply_masks(plan, updates, schedule_entries)
         for bias, values in biases:
@@ -96,6 +97,7 @@ def sparsify(
 
 
 def _check_schedule(schedule: object, data: object) -> None:
+    """Raise if `schedule` is neither None nor a `Schedule`, or is given together with `data`."""
     if schedule is not None and not isinstance(schedule, Schedule):
         raise TypeError(f"schedule must be a Gradual, SRSTE or RigL object, got {schedule!r}")
     if schedule and data is not None:
@@ -103,14 +105,18 @@ def _check_schedule(schedule: object, data: object) -> None:
 
 
 def sparsify_new(layer: nn.Layer, pattern: Pattern) -> None:
-    """`sparsify` for a layer under construction, which has no traces or optimizers to look for."""
+    """Prune a layer that is being constructed, by magnitude.
+
+    Unlike `sparsify`, this does not search for traced programs or optimizers: none exist yet.
+    """
     plan = make_plan(list_layers(layer), pattern, None, (), ())
     updates = masks_for_plan(plan, as_method(None))
-    _warn_of_empty(updates)
+    _warn_of_empty_masks(updates)
     attach_masks(plan, updates, {})
 
 
 def masks_for_plan(plan: Plan, method: Method) -> dict[Weight, MaskUpdate]:
+    """Compute a mask for each weight in the plan; raise ValueError if no mask prunes anything."""
     updates: dict[Weight, MaskUpdate] = {}
     for pattern, weights in plan.groups:
         candidates = [_candidate(weight, method) for weight in weights]
@@ -123,13 +129,16 @@ def masks_for_plan(plan: Plan, method: Method) -> dict[Weight, MaskUpdate]:
     return updates
 
 
-def _warn_of_empty(updates: dict[Weight, MaskUpdate]) -> None:
+def _warn_of_empty_masks(updates: dict[Weight, MaskUpdate]) -> None:
+    """Warn about each weight whose new mask prunes all of its values."""
     for weight, update in updates.items():
         if not bool(update.mask.any()):
             warn_of_empty_mask(str(weight), update.pattern)
 
 
 def _candidate(weight: Weight, method: Method) -> Candidate:
+    """Return `weight` as a `Candidate` that `method` scores. Score errors name the weight."""
+
     def scores() -> Tensor:
         try:
             return method(weight.tensor, weight.values())

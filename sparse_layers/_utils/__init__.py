@@ -1,1 +1,1 @@
-"""Helpers that know nothing of sparsity."""
+"""General helpers that are independent of sparsity."""

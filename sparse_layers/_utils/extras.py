@@ -1,4 +1,4 @@
-"""Importing what only some features need."""
+"""Importing optional dependencies."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ _PACKAGES = {"onnx": "onnx paddle2onnx", "plot": "matplotlib", "safetensors": "s
 
 
 def require(package: str, extra: str) -> None:
+    """Raise ModuleNotFoundError, with advice to install `extra`, if `package` is missing."""
     if find_spec(package) is None:
         raise ModuleNotFoundError(
             f'this needs {package}: install paddle-sparse-layers with its extra "{extra}", or run '
@@ -19,5 +20,6 @@ def require(package: str, extra: str) -> None:
 
 
 def imported(module: str, extra: str) -> Any:
+    """Import and return an optional module, or raise with advice to install `extra`."""
     require(module.partition(".")[0], extra)
     return importlib.import_module(module)

@@ -1,4 +1,4 @@
-"""Writing files so that a failure leaves the old ones whole."""
+"""Writing files atomically, so that a failure leaves the old files intact."""
 
 from __future__ import annotations
 
@@ -14,13 +14,17 @@ PathLike = Union[str, os.PathLike[str]]
 
 
 def as_path(path: object) -> Path:
+    """Return `path` as a `Path` with `~` expanded; raise TypeError if it is not a path."""
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"path must be a string or a Path, got {type(path).__name__}")
     return Path(path).expanduser()
 
 
 def as_target(path: PathLike) -> Path:
-    """A path to write to, or a prefix: `jit.load` refuses one that is a folder too."""
+    """Return `path` as an output file or file prefix; raise IsADirectoryError for a folder.
+
+    A prefix must not be a folder either, because `jit.load` refuses such a prefix.
+    """
     target = as_path(path)
     if target.is_dir() or target.name in ("", "..") or os.fspath(path).endswith(("/", os.sep)):
         raise IsADirectoryError(f'"{path}" is a folder; add a name for the file')
@@ -29,7 +33,7 @@ def as_target(path: PathLike) -> Path:
 
 @contextmanager
 def staging(target: Path) -> Iterator[Path]:
-    """A scratch folder beside `target`, from which `publish` can move files in one step."""
+    """Yield a temporary folder beside `target`, from which `publish` can move files atomically."""
     folder = Path(os.path.realpath(target)).parent
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".unfinished-") as scratch:
@@ -37,11 +41,15 @@ def staging(target: Path) -> Iterator[Path]:
 
 
 def publish(finished: dict[Path, Path]) -> None:
-    """Move files to their targets, once all are on the disk. A link keeps pointing at its file."""
+    """Flush all source files to disk, then move each to its target.
+
+    `finished` maps sources to targets. A target keeps its permissions. If a target is a symbolic
+    link, the file that it points to is replaced.
+    """
     for source, target in finished.items():
         with source.open("r+b") as file:
             os.fsync(file.fileno())
-        # Some writers make their files private. A new one shows what the umask allows.
+        # Some writers make their files private. A new file has the umask's default permissions.
         fresh = source.with_name("permissions")
         fresh.touch()
         shutil.copymode(target if target.exists() else fresh, source)
@@ -51,7 +59,7 @@ def publish(finished: dict[Path, Path]) -> None:
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """A path to write to, which becomes `target` if the block ends well."""
+    """Yield a temporary path to write to, which replaces `target` unless the block raises."""
     with staging(target) as folder:
         draft = folder / f"draft{target.suffix}"
         yield draft

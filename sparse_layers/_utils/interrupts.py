@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C."""
+"""Delaying Ctrl-C."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C until the block ends, since zeroed weights cannot be brought back."""
+    """Delay Ctrl-C until the block ends, because zeroed weights cannot be restored."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

@@ -24,25 +24,27 @@ def dtype_name(tensor: Tensor) -> str:
 
 
 def array_dtype(tensor: Tensor) -> str:
-    """The NumPy type for a weight's values; float32 stands in for bfloat16, which NumPy lacks."""
+    """Return the NumPy dtype name for a weight; float32 for bfloat16, which NumPy lacks."""
     return {paddle.float16: "float16", paddle.float64: "float64"}.get(tensor.dtype, "float32")
 
 
 def to_array(tensor: Tensor) -> NDArray[Any]:
-    """Copy to the host. `.numpy()` of bfloat16 would give raw bits."""
+    """Copy `tensor` to a NumPy array. Bfloat16 becomes float32, since `.numpy()` gives raw bits."""
     return (widened(tensor) if tensor.dtype == paddle.bfloat16 else tensor).numpy()
 
 
 def magnitude(weight: Tensor) -> Tensor:
+    """Return the absolute values of `weight`, in float32 or float64."""
     return widened(weight).abs()
 
 
 def nonzero(tensor: Tensor) -> Tensor:
-    """Return a bool tensor that is true wherever `tensor` is not zero; NaN counts."""
+    """Return a bool tensor that is true wherever `tensor` is not zero. NaN counts as non-zero."""
     return tensor if tensor.dtype == paddle.bool else widened(tensor).astype("bool")
 
 
 def count(flags: Tensor) -> int:
+    """Return the number of true values in a bool tensor."""
     # In batches, since Paddle sums bools by way of an int64 copy.
     return sum(int(part.sum()) for part in batches(flags.reshape([-1])))
 
@@ -52,7 +54,10 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def batches(tensor: Tensor, values: int = 2**19) -> list[Tensor]:
-    """Cut along axis 0 into pieces of about so many values, whose temporaries stay in the cache."""
+    """Split `tensor` along axis 0 into pieces of about `values` elements.
+
+    Small pieces keep their temporaries in the CPU cache.
+    """
     rows = max(1, values // prod(tensor.shape[1:]))
     return [tensor[start : start + rows] for start in range(0, tensor.shape[0], rows)]
 

@@ -1,4 +1,4 @@
-"""Computing a mask, and holding it through forward, backward, loads, copies and ranks."""
+"""Computing masks, and keeping them applied during training, loading and copying, on all ranks."""
 
 from .binding import Binding, schedules_of
 from .global_group import GlobalGroup

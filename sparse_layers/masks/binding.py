@@ -1,4 +1,4 @@
-"""The tie between a Parameter and its mask: through forward, gradients, updates and copying."""
+"""`Binding`, which keeps a mask applied to a Parameter during training and copying."""
 
 from __future__ import annotations
 
@@ -23,18 +23,18 @@ from .zeroing import CachedZeroing, zero_pruned
 
 
 class Binding:
-    """Keeps one mask on one Parameter.
+    """Keeps one mask applied to one Parameter.
 
-    The Parameter owns its binding, and the binding refers back weakly: the collector cannot see
-    into a gradient hook, so a cycle through one would never be freed.
+    The Parameter owns its binding, and the binding has only a weak reference to the Parameter. The
+    garbage collector cannot see into a gradient hook, so a cycle through one would never be freed.
 
     Attributes:
         mask: The buffer, in the weight's shape. Bool, unless `layer.to(dtype=...)` has cast it.
         pattern: The pattern that the library last applied.
-        origin: Where the present mask came from.
-        holders: The layers' parameter tables that show this mask, by id; several if it is shared.
+        origin: Where the current mask came from.
+        holders: The parameter tables that hold the weight, by id; several if layers share it.
         schedule_entry: The weight's entry in a schedule, if it has one.
-        group: The weights that this one was ranked against under global allocation, if any.
+        group: The global group in which the weight was ranked, under global allocation.
         pending_load: Set by `weight.set_value`, and dropped when the weight is next used.
     """
 
@@ -46,7 +46,7 @@ class Binding:
         self.group: GlobalGroup[Binding] | None = None
         self.pending_load: PendingLoad | None = None
         self._traced = self._refreshed = False
-        self._link(weight)
+        self._link_to_weight(weight)
 
     @property
     def weight(self) -> Tensor:
@@ -54,10 +54,11 @@ class Binding:
 
     @property
     def keeps_pruned_values(self) -> bool:
-        """Whether a schedule needs the stored weight dense behind the mask."""
+        """Whether a schedule needs the stored weight to keep its values at pruned positions."""
         return self.schedule_entry is not None and self.schedule_entry.runner.keeps_pruned_values
 
     def join_schedule(self, schedule_entry: ScheduleEntry[Binding] | None) -> None:
+        """Leave the current schedule, if any, and join the schedule of `schedule_entry`, if any."""
         if self.schedule_entry:
             self.schedule_entry.runner.members.pop(id(self), None)
         self.schedule_entry = schedule_entry
@@ -65,21 +66,24 @@ class Binding:
             schedule_entry.runner.members[id(self)] = self
 
     def before_forward(self) -> None:
-        """Zero the pruned places of the weight."""
+        """Zero the weight's pruned values before a forward pass, unless a schedule keeps them."""
         refuse_stage_3(self.weight)
         self.pending_load = None
         self._zeroing.refresh()
-        # A traced program trains without this call, so it cannot vouch for the next update.
+        # A traced program trains without this call, so its updates must check the cache again.
         self._refreshed = not self._traced
         if not self.keeps_pruned_values:
             self._zeroing.zero_weight(self.weight)
 
     def after_update(self, masters: Iterable[Tensor]) -> None:
-        """Zero the pruned places of the weight and of its master copies."""
+        """Zero the pruned values of the weight and its master copies after an optimizer update.
+
+        Nothing is zeroed while a schedule keeps the pruned values.
+        """
         self.pending_load = None
         if self.keeps_pruned_values:
             return
-        self._refresh_once()
+        self._refresh_cache_once()
         self._refreshed = False
         self._zeroing.zero_weight(self.weight)
         for master in masters:
@@ -88,7 +92,11 @@ class Binding:
                 self._zeroing.zero_tensor(master)
 
     def masked_in_graph(self) -> Any:
-        """Record `weight * mask` in the program that is being traced."""
+        """Return `weight * mask` as a value of the program that is being traced.
+
+        The gradient passes straight through the mask if a schedule needs dense gradients. When the
+        program is traced for saving, an unfinished schedule gives a warning instead.
+        """
         self._traced, self._refreshed = True, False
         weight = _paddle.graph_value(self.weight)
         mask = _paddle.graph_value(self.mask).astype(weight.dtype)
@@ -102,28 +110,34 @@ class Binding:
 
     @_paddle.hidden_from_sot
     def masked_eagerly(self) -> Tensor:
-        """What forward uses while the stored weight is dense."""
-        self._refresh_once()
+        """Return a masked copy of the weight, whose gradient passes straight through the mask.
+
+        An eager forward pass uses this copy while a schedule keeps the stored weight dense.
+        """
+        self._refresh_cache_once()
         weight = self.weight
         return straight_through.StraightThrough.apply(
             weight, lambda: self._zeroing.masked_copy(weight)
         )
 
     def pruned_values(self) -> Tensor:
-        """A new tensor with what lies behind the mask, and zeros elsewhere."""
-        self._refresh_once()
+        """Return a new tensor with the weight's values at pruned positions, and zeros elsewhere."""
+        self._refresh_cache_once()
         return self._zeroing.masked_copy(self.weight, inverted=True)
 
     def remask(self, update: MaskUpdate) -> None:
-        """Change the mask in the course of training."""
+        """Replace the mask during training, and discard any pending load."""
         self.pending_load = None
         self.adopt(update)
         self._refreshed = False
 
     def apply(self, update: MaskUpdate, group: GlobalGroup[Binding] | None) -> None:
-        """Prune the weight with a newly chosen mask."""
+        """Prune the weight with a new mask, and move the binding to the global group `group`.
+
+        If `update` has new values for the weight, they are written first.
+        """
         self.layout = update.layout
-        self._join(group)
+        self._join_group(group)
         if update.values is not None:
             self.pending_load = None
             paddle.assign(update.values, _paddle.alias(self.weight))
@@ -131,13 +145,17 @@ class Binding:
         self.pending_load = None
 
     def adopt(self, update: MaskUpdate) -> None:
-        """Replace the mask, starting from any values that a load has only just zeroed."""
+        """Replace the mask in place, and zero the pruned values of the weight and its gradients.
+
+        Values that a pending load has zeroed are restored first. Nothing is zeroed while a schedule
+        keeps the pruned values.
+        """
         weight = self.weight
         self.pattern, self.origin = update.pattern, update.origin
         with _paddle.computing_on(weight):
             if (values := self.unpruned_values()) is not weight:
                 paddle.assign(values, _paddle.alias(weight))
-            # In place and in the same dtype, since traced programs hold this very tensor.
+            # In place and in the same dtype, because traced programs refer to this tensor.
             if update.mask.data_ptr() != self.mask.data_ptr():
                 paddle.assign(update.mask.astype(self.mask.dtype), self.mask)
             self._zeroing.forget()
@@ -151,22 +169,25 @@ class Binding:
                 zero_pruned(gradient, self.mask)
 
     def current_pattern(self) -> Pattern | None:
-        """`pattern`, or what a foreign mask turns out to have; None if that is no pattern."""
+        """Return the pattern of the current mask.
+
+        For an external mask the pattern is detected from the mask, and is None if none fits.
+        """
         if not self.origin.is_external:
             return self.group.share_of(self) if self.group else self.pattern
         with _paddle.computing_on(self.mask):
             return pattern_of(self.layout.to_matrices(nonzero(self.mask)), self.pattern)
 
     def unpruned_values(self) -> Tensor:
-        """The weight, with any values put back that a load has only just zeroed."""
+        """Return the weight, with any values that a pending load has zeroed restored in a copy."""
         weight = self.weight
         return self.pending_load.restored(weight, self.mask) if self.pending_load else weight
 
     def release(self) -> None:
-        """Leave the Parameter as an ordinary one that holds zeros."""
+        """Zero the pruned values a last time, and drop the gradient hook, group and schedule."""
         weight = self.weight
         zero_pruned(weight, self.mask)
-        self._join(None)
+        self._join_group(None)
         self.join_schedule(None)
         _paddle.remove_gradient_hook(weight, self._gradient_hook)
 
@@ -178,17 +199,19 @@ class Binding:
         # A copied Parameter has lost its attributes and its gradient hooks.
         weight, group = state.pop("weight"), state.pop("group")
         vars(self).update(state, group=None)
-        self._link(weight)
-        self._join(group)
+        self._link_to_weight(weight)
+        self._join_group(group)
         self.join_schedule(self.schedule_entry)
 
-    def _link(self, weight: Tensor) -> None:
+    def _link_to_weight(self, weight: Tensor) -> None:
+        """Set up the state that a copy does not carry: weak references, cache and gradient hook."""
         self._weight = weakref.ref(weight)
         self.holders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._zeroing = CachedZeroing(self.mask)
         self._gradient_hook = _paddle.add_gradient_hook(weight, self._mask_gradient)
 
-    def _join(self, group: GlobalGroup[Binding] | None) -> None:
+    def _join_group(self, group: GlobalGroup[Binding] | None) -> None:
+        """Leave the current global group, if any, and join `group` unless it is None."""
         if group is self.group:
             return
         if self.group is not None:
@@ -199,22 +222,26 @@ class Binding:
 
     @_paddle.hidden_from_sot
     def _mask_gradient(self, gradient: Tensor) -> Tensor:
+        """Pass a gradient to the schedule, if any, then zero the gradient's pruned positions.
+
+        This is the weight's gradient hook. Nothing is zeroed while a schedule keeps pruned values.
+        """
         self.pending_load = None
         if _paddle.has_values(gradient):
             gradient = gradient.contiguous()
             if self.schedule_entry:
                 gradient = self.schedule_entry.runner.on_gradient(self, gradient)
             if not self.keeps_pruned_values:
-                self._refresh_once()
+                self._refresh_cache_once()
                 self._zeroing.zero_tensor(gradient)
         return gradient
 
-    def _refresh_once(self) -> None:
-        """Check the eraser's cache, unless this step's forward pass has."""
+    def _refresh_cache_once(self) -> None:
+        """Drop the zeroing cache if the mask changed, unless this step's forward pass checked."""
         if not self._refreshed:
             self._zeroing.refresh()
 
 
 def schedules_of(bindings: Iterable[Binding | None]) -> list[ScheduleHooks[Binding]]:
-    """Return the schedules that these bindings are in, each once."""
+    """Return the runners of the schedules that these bindings are in, without duplicates."""
     return list(dict.fromkeys(b.schedule_entry.runner for b in bindings if b and b.schedule_entry))

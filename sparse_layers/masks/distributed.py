@@ -11,27 +11,29 @@ from .._paddle import parallel
 
 
 class Replicas:
-    """The other ranks' copies of the weights, in models that are wrapped already.
+    """Collective operations over the ranks that hold copies of a weight.
 
-    Replicas hold equal weights, so magnitude gives them equal masks without a word between them.
-    A user's function may look at this rank's data or seed, so its results go through `agreed`.
+    Only models that are already wrapped for parallel training are found. Replicas hold equal
+    weights, so magnitude pruning gives equal masks without communication. A user's function may
+    depend on this rank's data or seed, so its results go through `agreed`.
     """
 
     def __init__(self) -> None:
         self._groups = parallel.replica_groups() if parallel.has_peers() else {}
 
     def has(self, weight: Tensor) -> bool:
+        """Whether `weight` belongs to a model that is replicated across ranks."""
         return id(weight) in self._groups
 
     def agreed(self, weight: Tensor, values: Tensor) -> Tensor:
-        """Return `values` as the first replica of `weight` has them. Every replica must call."""
+        """Return `values` broadcast from the first replica of `weight`. All replicas must call."""
         for group in self._groups.get(id(weight), ()):
             values = values.clone()
             distributed.broadcast(values, src=group.ranks[0], group=group)
         return values
 
     def summed(self, weight: Tensor, values: Tensor) -> Tensor:
-        """Return the sum of every replica's `values`. Every replica must call."""
+        """Return `values` summed over the replicas of `weight`. All replicas must call."""
         for group in self._groups.get(id(weight), ()):
             values = values.clone()
             distributed.all_reduce(values, group=group)
@@ -47,14 +49,14 @@ class Sharding:
         self._searched_for: object = self
 
     def parameters(self) -> list[Tensor]:
-        """The Parameters that the optimizer updates, on this rank or another."""
-        shared = (p for s in self._sharded() for p in parallel.unsharded_parameters(s))
+        """Return the Parameters that the optimizer updates, on this rank or another."""
+        shared = (p for s in self._sharded_optimizers() for p in parallel.unsharded_parameters(s))
         found = (*_paddle.optimizer_parameters(self._optimizer), *shared)
         return list({id(parameter): parameter for parameter in found}.values())
 
     def refusal(self) -> str | None:
-        """Say why masks cannot hold under the present settings, if they cannot."""
-        for sharded in self._sharded():
+        """Return an error message if the current sharding settings would break masks, else None."""
+        for sharded in self._sharded_optimizers():
             if parallel.overlaps_forward(sharded):
                 return (
                     "sparse weights cannot train while sharding overlaps their broadcast or "
@@ -68,10 +70,12 @@ class Sharding:
         return None
 
     def is_active(self) -> bool:
-        return bool(self._sharded())
+        """Whether the optimizer is sharded across ranks."""
+        return bool(self._sharded_optimizers())
 
-    def _sharded(self) -> list[Any]:
-        # The search is slow, and due only when sharding has given the optimizer a new list.
+    def _sharded_optimizers(self) -> list[Any]:
+        """Return the sharded optimizers that share this optimizer's innermost optimizer."""
+        # The search is slow, so it is repeated only when sharding replaces the parameter list.
         if parallel.has_peers():
             listed = _paddle.parameter_list(_paddle.nested_optimizers(self._optimizer)[-1])
             if listed is not self._searched_for:
@@ -81,6 +85,7 @@ class Sharding:
 
 
 def refuse_stage_3(weight: Tensor) -> None:
+    """Raise RuntimeError if stage 3 sharding manages `weight`."""
     if parallel.is_released_between_uses(weight):
         raise RuntimeError(
             'sparse weights cannot train under stage 3 sharding (level="p_g_os"), which keeps them '

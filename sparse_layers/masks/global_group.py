@@ -15,6 +15,8 @@ from ..patterns.unstructured import TopK
 
 
 class _Masked(Protocol):
+    """The attributes of a `Binding` that a global group uses."""
+
     mask: Tensor
     pattern: Pattern
 
@@ -23,16 +25,20 @@ Member = TypeVar("Member", bound=_Masked)
 
 
 class GlobalGroup(Generic[Member]):
-    """Weights that were ranked against each other, and are ranked again when all are reloaded."""
+    """Weights that are ranked together under global allocation.
+
+    They are ranked again when all of them are reloaded.
+    """
 
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
         self.members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
 
     def share_of(self, member: Member) -> Pattern:
-        """Return one member's pattern, after bringing every member's count in line with its mask.
+        """Return one member's pattern, after updating all `TopK` counts to match the masks.
 
-        DataParallel may have broadcast masks that split the same total in another way.
+        DataParallel may have broadcast masks that split the same total in another way. The counts
+        are corrected only if the total is unchanged.
         """
         own = member.pattern
         with _paddle.computing_on(member.mask):

@@ -1,4 +1,4 @@
-"""The tie between a layer and the bindings of its weights: eager and traced forward passes."""
+"""Attaching bindings to a layer, so that eager and traced forward passes use masked weights."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from .binding import Binding
 
 
 def mask_name(weight_name: str) -> str:
+    """Return the name of the buffer that holds the mask of the weight `weight_name`."""
     return f"{weight_name}_mask"
 
 
-class _Guarded(OrderedDict[str, Any]):
-    """A sparse layer's table of parameters or of buffers, where masked entries stay in place."""
+class _GuardedTable(OrderedDict[str, Any]):
+    """A layer's parameter or buffer table that refuses to replace or delete a masked entry."""
 
     def __init__(self, *args: Any) -> None:
         self.bindings: dict[str, Binding] = {}  # by the name of their entry in this table
@@ -26,14 +27,15 @@ class _Guarded(OrderedDict[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if self.get(name, value) is not value:
-            self._check_free(name)
+            self._check_not_masked(name)
         super().__setitem__(name, value)
 
     def __delitem__(self, name: str) -> None:
-        self._check_free(name)
+        self._check_not_masked(name)
         super().__delitem__(name)
 
-    def _check_free(self, name: str) -> None:
+    def _check_not_masked(self, name: str) -> None:
+        """Raise RuntimeError if the entry `name` is a masked weight or a mask."""
         if name in self.bindings:
             raise RuntimeError(
                 f'replacing or removing "{name}" would lose its mask; write new values with '
@@ -41,8 +43,8 @@ class _Guarded(OrderedDict[str, Any]):
             )
 
 
-class _MaskedParameters(_Guarded):
-    """The table through which `layer.weight` is looked up.
+class _MaskedParameters(_GuardedTable):
+    """A sparse layer's parameter table, through which `layer.weight` is looked up.
 
     While Paddle traces, a masked weight reads as `weight * mask`. Swapping the attribute in a hook
     would miss `layer.forward(x)`, a parent that reads `child.weight` and the outermost layer under
@@ -54,11 +56,16 @@ class _MaskedParameters(_Guarded):
             self.hold(name, binding)
 
     def hold(self, name: str, binding: Binding) -> None:
+        """Register `binding` for the parameter `name`, and install its `set_value` overrides."""
         self.bindings[name] = binding
         binding.holders[id(self)] = self
         loading.install(binding)  # a copied Parameter has lost its attributes
 
     def __getitem__(self, name: str) -> Any:
+        """Return the parameter `name`, or its masked value where the stored one is not enough.
+
+        That is during tracing, and in a forward pass while a schedule keeps the pruned values.
+        """
         if _paddle.is_tracing() and name in self.bindings:
             return self.bindings[name].masked_in_graph()
         binding = self.bindings.get(name)
@@ -67,26 +74,31 @@ class _MaskedParameters(_Guarded):
         return super().__getitem__(name)
 
 
-class _MaskBuffers(_Guarded):
-    """The table of buffers, which Paddle's wrappers list just before they broadcast them."""
+class _MaskBuffers(_GuardedTable):
+    """A sparse layer's buffer table, which gives each mask its weight's distribution flags.
+
+    The flags are copied in `items`, which Paddle's parallel wrappers call just before they
+    broadcast the buffers.
+    """
 
     def items(self) -> Any:
-        # A user may mark a weight as local to its rank at any time up to then.
+        # A user may mark a weight as local to its rank at any time before the broadcast.
         for binding in self.bindings.values():
             parallel.copy_placement(binding.weight, binding.mask)
         return super().items()
 
 
 def bindings_of(layer: nn.Layer) -> dict[str, Binding]:
-    """The bindings attached to this layer itself, by the name of their weight."""
+    """Return the bindings of this layer's own weights (not its sublayers'), by weight name."""
     parameters = _paddle.own_parameters(layer)
     return parameters.bindings if isinstance(parameters, _MaskedParameters) else {}
 
 
 @_paddle.hidden_from_sot
 def _mask_before_forward(layer: nn.Layer, inputs: object) -> None:
-    # Most writes to a weight leave no trace, so every forward zeroes it. Doing that in place leaves
-    # nothing to undo after an exception, and two threads write the same bytes.
+    """Zero the pruned values of the layer's weights. This is the layer's forward pre-hook."""
+    # Most writes to a weight cannot be detected, so every forward zeroes it. Zeroing in place
+    # leaves nothing to undo after an exception, and two threads would write the same bytes.
     if _paddle.is_tracing():
         return
     for binding in bindings_of(layer).values():
@@ -94,7 +106,10 @@ def _mask_before_forward(layer: nn.Layer, inputs: object) -> None:
 
 
 def attach(layer: nn.Layer, name: str, binding: Binding) -> None:
-    """Give `layer` the mask buffer and the hook for one of its weights. Twice is harmless."""
+    """Add the mask buffer of the weight `name`, and the forward pre-hook, to `layer`.
+
+    Calling it again has no effect.
+    """
     parameters, buffers = _paddle.own_parameters(layer), _paddle.own_buffers(layer)
     if not (isinstance(parameters, _MaskedParameters) and isinstance(buffers, _MaskBuffers)):
         parameters, buffers = _MaskedParameters(parameters), _MaskBuffers(buffers)
@@ -106,7 +121,7 @@ def attach(layer: nn.Layer, name: str, binding: Binding) -> None:
 
 
 def detach(layer: nn.Layer) -> None:
-    """Undo every `attach` to this layer."""
+    """Remove all mask buffers and the forward pre-hook from `layer`, and restore plain tables."""
     parameters = _paddle.own_parameters(layer)
     if not isinstance(parameters, _MaskedParameters):
         return

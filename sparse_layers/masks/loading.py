@@ -1,4 +1,4 @@
-"""`set_value` on a masked weight and on its mask, which is all that `set_state_dict` calls."""
+"""Overrides of `set_value` for a masked weight and its mask. `set_state_dict` loads through it."""
 
 from __future__ import annotations
 
@@ -18,15 +18,18 @@ from .pending_load import PendingLoad
 from .update import Candidate, MaskUpdate, compute_masks
 
 
-class _Override:
-    """An attribute of a Parameter that stays behind when Paddle copies the Parameter."""
+class _SetValueOverride:
+    """Base class of the `set_value` overrides. Copying an override gives None."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
 
-class _SetWeight(_Override):
-    """Keeps the mask if the new value fits it, and otherwise makes one by magnitude."""
+class _SetWeight(_SetValueOverride):
+    """A masked weight's `set_value`, which loads new values and keeps the weight pruned.
+
+    The mask is kept if the new values fit it. Otherwise a new mask is computed by magnitude.
+    """
 
     def __init__(self, binding: Binding) -> None:
         self.binding = binding
@@ -39,7 +42,7 @@ class _SetWeight(_Override):
         with _paddle.computing_on(weight):
             if exceeds(nonzero(weight), nonzero(binding.mask)):
                 pattern = binding.current_pattern() or binding.pattern
-                (update,) = compute_masks(pattern, [_by_magnitude(binding)])
+                (update,) = compute_masks(pattern, [_magnitude_candidate(binding)])
                 unpruned = weight.detach().clone().cpu()
                 binding.adopt(update)
                 load.values = unpruned
@@ -47,8 +50,8 @@ class _SetWeight(_Override):
             _rerank_if_all_loaded(binding.group)
 
 
-class _SetMask(_Override):
-    """Replaces the mask with a given one, of any dtype and pattern."""
+class _SetMask(_SetValueOverride):
+    """A mask's `set_value`, which installs an external mask of any dtype and pattern."""
 
     def __init__(self, binding: Binding) -> None:
         self._binding = weakref.ref(binding)
@@ -73,16 +76,18 @@ def install(binding: Binding) -> None:
 
 
 def uninstall(binding: Binding) -> None:
-    """Give the weight and the mask Paddle's own `set_value` again."""
+    """Remove the `set_value` overrides from the weight and the mask."""
     del binding.weight.set_value, binding.mask.set_value
 
 
 def binding_of(weight: object) -> Binding | None:
+    """Return the binding of `weight`, or None if `weight` is not masked."""
     override = getattr(weight, "set_value", None)
     return override.binding if isinstance(override, _SetWeight) else None
 
 
 def _checked_mask(values: Any, binding: Binding) -> Tensor:
+    """Check the type and shape of a given mask, and return it as bools on the weight's device."""
     if not isinstance(values, (Tensor, np.ndarray)):
         raise TypeError(f"a mask must be a tensor or an array, got {type(values).__name__}")
     if tuple(values.shape) != binding.layout.shape:
@@ -95,23 +100,28 @@ def _checked_mask(values: Any, binding: Binding) -> Tensor:
 
 
 def _rerank_if_all_loaded(group: GlobalGroup[Binding]) -> None:
-    """Rank a group's weights together, once a checkpoint without masks has filled all of them."""
+    """Recompute a global group's masks, once a checkpoint without masks has loaded all members.
+
+    The masks stay as they are if all the loaded weights fit them.
+    """
     members = list(group.members.values())
     loads = [m.pending_load for m in members if m.pending_load and m.pending_load.awaits_group]
     if len(loads) < len(members):
         return
     if any(load.values is not None for load in loads):
-        updates = compute_masks(group.pattern, list(map(_by_magnitude, members)))
+        updates = compute_masks(group.pattern, list(map(_magnitude_candidate, members)))
         for member, update in zip(members, updates):
             member.adopt(update)
     for load in loads:
         load.awaits_group = False
 
 
-def _by_magnitude(binding: Binding) -> Candidate:
+def _magnitude_candidate(binding: Binding) -> Candidate:
+    """Return the binding's weight as a `Candidate` that is scored by magnitude."""
+
     def scores() -> Tensor:
         # Raising would leave a checkpoint half loaded. NaN is kept, for the report to find.
-        sizes = magnitude(binding.unpruned_values())
-        return paddle.where(sizes < math.inf, sizes, paddle.full_like(sizes, 1e30))
+        magnitudes = magnitude(binding.unpruned_values())
+        return paddle.where(magnitudes < math.inf, magnitudes, paddle.full_like(magnitudes, 1e30))
 
     return Candidate(binding.layout, binding.unpruned_values, scores)

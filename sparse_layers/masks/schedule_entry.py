@@ -42,5 +42,5 @@ class ScheduleEntry(Generic[Member]):
     runner: ScheduleHooks[Member]
     number: int  # the weight's position in the model's order
     target: Pattern  # one object for all the weights that are pruned together
-    sparsity: float  # that the target gives this weight; a forecast under global allocation
-    name: str  # of the weight, for messages
+    sparsity: float  # this weight's final sparsity; an estimate under global allocation
+    name: str  # the weight's name, for messages

@@ -1,4 +1,4 @@
-"""A masked weight whose gradient is not masked."""
+"""The straight-through estimator: a masked weight whose gradient is not masked."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-_CALL = nn.Layer.__call__.__code__
+_LAYER_CALL_CODE = nn.Layer.__call__.__code__
 
 
 class StraightThrough(paddle.autograd.PyLayer):
+    """Returns `masked()` in forward, and passes the gradient to `weight` unchanged in backward."""
+
     @staticmethod
     def forward(context: Any, weight: Tensor, masked: Callable[[], Tensor]) -> Tensor:
         return masked()
@@ -23,17 +25,21 @@ class StraightThrough(paddle.autograd.PyLayer):
 
 
 def traced(weight: Any, mask: Any) -> Any:
-    """The same in plain operators, since Paddle cannot trace a PyLayer in a hook."""
+    """Return `weight * mask` with a straight-through gradient, for a traced program.
+
+    This uses plain operators, because Paddle cannot trace a PyLayer in a hook.
+    """
     return weight - (weight - weight * mask).detach()
 
 
 def is_in_forward() -> bool:
-    """Whether a layer is running, and not code that wants the Parameter itself.
+    """Whether the call stack contains a layer call or a function named `forward`.
 
-    A pair of hooks could tell that too, but would miss `layer.forward(x)` and a parent that reads
-    `child.weight`, and an exception between them would leave the answer wrong.
+    Code outside a forward pass wants the Parameter itself, not a masked copy. A pair of hooks would
+    miss `layer.forward(x)` and a parent that reads `child.weight`, and an exception between the
+    hooks would leave the answer wrong.
     """
     frame: Any = sys._getframe(1)
-    while frame and frame.f_code is not _CALL and frame.f_code.co_name != "forward":
+    while frame and frame.f_code is not _LAYER_CALL_CODE and frame.f_code.co_name != "forward":
         frame = frame.f_back
     return frame is not None

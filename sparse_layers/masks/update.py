@@ -1,4 +1,4 @@
-"""From weights and their scores to masks in stored order. Nothing here changes a weight."""
+"""Computing masks, in stored order, from weights and scores. Nothing here changes a weight."""
 
 from __future__ import annotations
 
@@ -26,15 +26,15 @@ class Candidate:
 
 @dataclass(frozen=True)
 class CalibrationResult:
-    """How calibration went for a weight."""
+    """The output error that calibration left for one weight, and an optional note."""
 
-    error: float | None  # of its layer's outputs, relative to them
+    error: float | None  # the relative error of the layer's outputs
     note: str | None
 
 
 @dataclass(frozen=True)
 class MaskOrigin:
-    """Where a weight's present mask came from. The fields are those of its `MaskUpdate`."""
+    """Where a weight's current mask came from. The fields are copied from its `MaskUpdate`."""
 
     kept_magnitude: float | None
     is_external: bool
@@ -43,14 +43,14 @@ class MaskOrigin:
 
 @dataclass(frozen=True)
 class MaskUpdate:
-    """A weight's new mask."""
+    """A weight's new mask, with its pattern and any new values for the weight."""
 
     layout: Layout
     pattern: Pattern  # this weight's part of the pattern that was asked for
     mask: Tensor
     kept_magnitude: float | None  # None if it was not measured
     values: Tensor | None = None  # new values for the weight, if it is adjusted too
-    # Or a function that writes all of the weight, zeros included, which saves passes over it.
+    # An alternative to `values`: writes the whole weight, zeros included, in fewer memory passes.
     fill: Callable[[Tensor], None] | None = None
     calibration: CalibrationResult | None = None
     is_external: bool = False  # from a file or a user, so `pattern` is only what is expected
@@ -61,36 +61,39 @@ class MaskUpdate:
 
 
 def compute_masks(pattern: Pattern, candidates: Sequence[Candidate]) -> list[MaskUpdate]:
-    """Return masks for weights that are pruned together."""
+    """Return one `MaskUpdate` for each of the weights that are pruned together to `pattern`."""
     layouts = [candidate.layout for candidate in candidates]
     sources = [candidate.scores for candidate in candidates]
     with _paddle.computing_on(candidates[0].values()):
         if pattern.ranks_jointly:
             non_zeros = sum(count(nonzero(candidate.values())) for candidate in candidates)
             if pattern.fits_jointly(non_zeros, layouts):
-                # They keep their non-zeros, whatever a method thinks of them.
-                sources = [_support_of(candidate) for candidate in candidates]
+                # Weights that are already sparse enough keep their non-zeros, whatever the scores.
+                sources = [_nonzero_scores(candidate) for candidate in candidates]
         shares = pattern.allocate(layouts, sources)
     return [_compute_mask(share, candidate) for share, candidate in zip(shares, candidates)]
 
 
 def warn_of_empty_mask(weight: str, pattern: Pattern) -> None:
+    """Warn that `pattern` prunes every value of the weight named `weight`."""
     warn(
         f"{pattern} prunes all of {weight}, so no signal passes through it; "
         "exclude the layer or lower the sparsity"
     )
 
 
-def _support_of(candidate: Candidate) -> ScoreSource:
+def _nonzero_scores(candidate: Candidate) -> ScoreSource:
+    """Return a score source that gives 1 to the weight's non-zeros and 0 to its zeros."""
     return lambda: nonzero(candidate.values()).astype("float32")
 
 
 def _compute_mask(pattern: Pattern, candidate: Candidate) -> MaskUpdate:
+    """Return the `MaskUpdate` that prunes one weight to `pattern` by its scores."""
     layout, values = candidate.layout, candidate.values()
     with _paddle.computing_on(values):
         mask = pattern.stored_mask(candidate.scores(), layout)
         support = nonzero(values)
-        # A weight that fits the pattern keeps its non-zeros.
+        # A weight that already fits the pattern keeps its non-zeros, whatever the scores.
         if not bool(support.all()) and exceeds(support, mask):
             support = layout.to_matrices(support)
             if pattern.fits(support):
@@ -99,9 +102,10 @@ def _compute_mask(pattern: Pattern, candidate: Candidate) -> MaskUpdate:
 
 
 def kept_magnitude(values: Tensor, mask: Tensor) -> float:
+    """Return the fraction of the sum of `abs(values)` that `mask` keeps; 1.0 if the sum is zero."""
     total = kept = 0.0
     for part, flags in zip(batches(values.reshape([-1])), batches(mask.reshape([-1]))):
-        sizes = magnitude(part)
-        total += float(sizes.sum())
-        kept += float(sizes.multiply_(flags.astype(sizes.dtype)).sum())
+        magnitudes = magnitude(part)
+        total += float(magnitudes.sum())
+        kept += float(magnitudes.multiply_(flags.astype(magnitudes.dtype)).sum())
     return kept / total if total else 1.0

@@ -1,4 +1,4 @@
-"""The copy of a model that shipping and calibration work on."""
+"""Copying a model for deployment and calibration."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .weights import WRAPPED
 
 
 def inference_copy(model: nn.Layer) -> nn.Layer:
-    """An independent, eager copy in eval mode, whose weights hold their zeros and have no masks."""
+    """Return an independent, eager copy of `model` in eval mode, with its zeros but no masks."""
     while parallel.is_wrapper(model):
         model = getattr(model, WRAPPED)
     plain = finalize(_paddle.untraced_copy(model))
@@ -24,7 +24,10 @@ def inference_copy(model: nn.Layer) -> nn.Layer:
 
 @contextmanager
 def forbid_calls(model: nn.Layer) -> Iterator[None]:
-    """While a copy runs: a function that closes over the original would still run that."""
+    """Make any call to a sublayer of `model` raise RuntimeError inside the block.
+
+    Use this while a copy runs: a closure in the copy may still call the original model's layers.
+    """
 
     def refuse(layer: nn.Layer, inputs: object) -> None:
         raise RuntimeError(

@@ -17,7 +17,7 @@ def call(model: nn.Layer, example: Any) -> Any:
     """Run `model`, without gradients, on a tensor or array, or a tuple, list or dict of arguments.
 
     Raises:
-        ValueError: If the model fails on it.
+        ValueError: If the model fails on `example`.
     """
     try:
         args, kwargs = arguments_of(as_tensors(example, model))
@@ -25,14 +25,17 @@ def call(model: nn.Layer, example: Any) -> Any:
             return model(*args, **kwargs)
     except Exception as error:
         raise ValueError(
-            f"the model failed on {_described(example)}. Give what it is called with, without "
+            f"the model failed on {_describe(example)}. Give what it is called with, without "
             "labels: a tensor or array, a tuple or list of arguments, or a dict of keywords.\n"
             f"{type(error).__name__}: {str(error).strip()}"
         ) from error
 
 
 def outputs_on(model: nn.Layer, example: Any) -> list[NDArray[Any]]:
-    """The tensors that `call` returns, as arrays. Paddle's random sequence does not move on."""
+    """Run `model` on `example` and return its output tensors as NumPy arrays.
+
+    Paddle's random number state is restored afterwards.
+    """
     state = paddle.get_rng_state()
     try:
         return [to_array(tensor) for tensor in tensors_in(call(model, example))]
@@ -41,23 +44,28 @@ def outputs_on(model: nn.Layer, example: Any) -> list[NDArray[Any]]:
 
 
 def largest(output: NDArray[Any]) -> float:
+    """Return the largest finite absolute value in `output`, or 0 if there is none."""
     return float(np.abs(output[np.isfinite(output)].astype(np.float64)).max(initial=0))
 
 
 def arguments_of(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Split an example into the positional and keyword arguments of a model call."""
     if isinstance(example, Mapping):
         return (), dict(example)
     return tuple(example) if isinstance(example, (tuple, list)) else (example,), {}
 
 
 def as_tensors(example: Any, model: nn.Layer) -> Any:
-    """A copy with tensors in place of arrays, which the model may change in place."""
+    """Return a copy of `example` with its arrays converted to tensors.
+
+    The model may safely change the copy in place. Float64 arrays get the model's float dtype.
+    """
     dtype = next((p.dtype for p in model.parameters() if p.dtype in FLOAT_DTYPES), None)
     return _as_tensors(example, dtype)
 
 
 def tensors_in(value: Any) -> Iterator[paddle.Tensor]:
-    """The tensors in any nest of tuples, lists and mappings."""
+    """Yield every tensor in `value`, searching nested tuples, lists and mappings."""
     if isinstance(value, paddle.Tensor):
         yield value
     elif isinstance(value, (tuple, list, Mapping)):
@@ -66,6 +74,7 @@ def tensors_in(value: Any) -> Iterator[paddle.Tensor]:
 
 
 def _as_tensors(value: Any, dtype: Any) -> Any:
+    """Copy a nested value, cloning tensors and converting arrays; float64 arrays get `dtype`."""
     if isinstance(value, paddle.Tensor):
         return value.detach().clone()
     if isinstance(value, np.ndarray):
@@ -81,11 +90,12 @@ def _as_tensors(value: Any, dtype: Any) -> Any:
     return value
 
 
-def _described(value: Any) -> str:
+def _describe(value: Any) -> str:
+    """Describe an example's structure, dtypes and shapes for an error message."""
     if isinstance(value, (np.ndarray, paddle.Tensor)):
         return f"{str(value.dtype).removeprefix('paddle.')}{list(value.shape)}"
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key}: {_described(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{key}: {_describe(item)}" for key, item in value.items()) + "}"
     if isinstance(value, (tuple, list)):
-        return "(" + ", ".join(map(_described, value[:8])) + (", ...)" if value[8:] else ")")
+        return "(" + ", ".join(map(_describe, value[:8])) + (", ...)" if value[8:] else ")")
     return "None" if value is None else type(value).__name__

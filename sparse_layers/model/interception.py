@@ -1,4 +1,4 @@
-"""Routing layers' `forward` calls through a function of ours."""
+"""Temporarily routing layers' `forward` calls through an interceptor function."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ def intercepting(layers: Iterable[nn.Layer], interceptor: Interceptor) -> Iterat
     def forward(layer: nn.Layer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         return interceptor(layer, args, kwargs, partial(original, *args, **kwargs))
 
-    earlier = {layer: vars(layer).get("forward") for layer in layers}
+    saved_forwards = {layer: vars(layer).get("forward") for layer in layers}
     try:
-        for layer in earlier:
+        for layer in saved_forwards:
             vars(layer)["forward"] = partial(forward, layer, layer.forward)
         yield
     finally:
-        for layer, own in earlier.items():
+        for layer, saved in saved_forwards.items():
             vars(layer).pop("forward", None)
-            if own is not None:
-                vars(layer)["forward"] = own
+            if saved is not None:
+                vars(layer)["forward"] = saved

@@ -16,7 +16,7 @@ from ..patterns.base import checked_int
 from ..patterns.layout import Layout
 
 # Gives the layout of one weight, from its layer and its shape.
-_Rule = Callable[[nn.Layer, Sequence[int]], Layout]
+_LayoutRule = Callable[[nn.Layer, Sequence[int]], Layout]
 
 CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
 TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
@@ -28,7 +28,9 @@ LOOKED_UP = "embedding table: looked up, not multiplied"
 _FEWEST_CHANNELS = 4
 
 
-def _along(axis: int) -> _Rule:
+def _axis_rule(axis: int) -> _LayoutRule:
+    """Return a layout rule for a weight whose reduction axis is `axis`."""
+
     def rule(layer: nn.Layer, shape: Sequence[int]) -> Layout:
         if not -len(shape) <= axis < len(shape):
             raise ValueError(f"registered axis {axis} does not exist in shape {list(shape)}")
@@ -37,27 +39,29 @@ def _along(axis: int) -> _Rule:
     return rule
 
 
-def _convolution(layer: nn.Layer, shape: Sequence[int]) -> Layout:
+def _convolution_layout(layer: nn.Layer, shape: Sequence[int]) -> Layout:
+    """Return the layout of a convolution's weight, which may be grouped or transposed."""
     groups = _paddle.conv_groups(layer)
     return Layout.convolution(shape, groups, transposed=isinstance(layer, TRANSPOSED))
 
 
-def _fused_linear(layer: nn.Layer, shape: Sequence[int]) -> Layout:
+def _fused_linear_layout(layer: nn.Layer, shape: Sequence[int]) -> Layout:
+    """Return the layout of a `FusedLinear` weight, which may be stored transposed."""
     return Layout.along(shape, 1 if layer.transpose_weight else 0)
 
 
-# By class, or by name for the classes that lie outside Paddle's stable API.
-_BUILT_IN: dict[type | str, dict[str, _Rule]] = {
-    **{cls: {"weight": _along(0)} for cls in (nn.Linear, *parallel.LINEARS)},
-    FUSED_LINEAR: {"weight": _fused_linear},
-    **{cls: {"weight": _along(1)} for cls in _paddle.torch_style_linears()},
-    **{cls: {"weight": _convolution} for cls in CONVOLUTIONS + TRANSPOSED},
+# Keyed by class, or by class name for the classes that lie outside Paddle's stable API.
+_BUILT_IN: dict[type | str, dict[str, _LayoutRule]] = {
+    **{cls: {"weight": _axis_rule(0)} for cls in (nn.Linear, *parallel.LINEARS)},
+    FUSED_LINEAR: {"weight": _fused_linear_layout},
+    **{cls: {"weight": _axis_rule(1)} for cls in _paddle.torch_style_linears()},
+    **{cls: {"weight": _convolution_layout} for cls in CONVOLUTIONS + TRANSPOSED},
 }
-_registered: weakref.WeakKeyDictionary[type, dict[str, _Rule]] = weakref.WeakKeyDictionary()
+_registered: weakref.WeakKeyDictionary[type, dict[str, _LayoutRule]] = weakref.WeakKeyDictionary()
 
 
 def register_layer(cls: type[nn.Layer], weights: Mapping[str, int]) -> None:
-    """Teach the library a layer type, and with it all of its subclasses.
+    """Register the prunable weights of a layer type and of all its subclasses.
 
     Args:
         cls: A subclass of `paddle.nn.Layer`. Registering it again replaces its entry.
@@ -78,7 +82,8 @@ def register_layer(cls: type[nn.Layer], weights: Mapping[str, int]) -> None:
     if not weights or any("." in name for name in weights):
         raise ValueError(f"weights must name parameters of {cls.__name__} itself, got {weights!r}")
     _registered[cls] = {
-        name: _along(checked_int(axis, f'the axis of "{name}"')) for name, axis in weights.items()
+        name: _axis_rule(checked_int(axis, f'the axis of "{name}"'))
+        for name, axis in weights.items()
     }
 
 
@@ -93,8 +98,8 @@ def is_embedding(layer: nn.Layer) -> bool:
 
 
 def layouts_of(layer: nn.Layer) -> dict[str, Layout]:
-    """The layout of each prunable parameter that `layer` itself holds."""
-    rules: dict[str, _Rule] = {}
+    """Return the layout of each prunable parameter that `layer` itself holds, by name."""
+    rules: dict[str, _LayoutRule] = {}
     for cls in reversed(type(layer).__mro__):
         rules |= _BUILT_IN.get(cls) or _BUILT_IN.get(paddle_class_name(cls) or cls, {})
         rules |= _registered.get(cls, {})
@@ -106,12 +111,12 @@ def layouts_of(layer: nn.Layer) -> dict[str, Layout]:
 
 
 def registered_names(layer: nn.Layer) -> list[str]:
-    """The weights that `register_layer` has named for this layer's type."""
+    """Return the weight names given to `register_layer` for this layer's class and base classes."""
     return [name for cls in type(layer).__mro__ for name in _registered.get(cls, ())]
 
 
 def missing_weights(layer: nn.Layer) -> list[str]:
-    """Names registered for this layer's type that are no parameter of it, probably misspelt."""
+    """Return the registered weight names that are not parameters of `layer`, probably misspelt."""
     parameters = _paddle.own_parameters(layer)
     return [
         name
@@ -119,12 +124,12 @@ def missing_weights(layer: nn.Layer) -> list[str]:
         # An optional weight may be None.
         if name not in parameters
         and getattr(layer, name, True) is not None
-        and not any(_source_of(layer, other) == name for other in parameters)
+        and not any(_reparametrised_name(layer, other) == name for other in parameters)
     ]
 
 
 def why_unmaskable(layer: nn.Layer) -> str | None:
-    """Say why no mask can hold on a weight that this layer uses, even a registered one."""
+    """Return the reason why this layer's weights cannot be masked, even if registered, or None."""
     if isinstance(layer, _FUSED_RECURRENT):
         return "a fused recurrent kernel reads it unmasked; use nn.RNN with a registered cell"
     if _paddle.has_row_gradients(layer):
@@ -133,8 +138,8 @@ def why_unmaskable(layer: nn.Layer) -> str | None:
 
 
 def why_unsupported(layer: nn.Layer, name: str) -> str:
-    """Say why a weight matrix that has no layout is not pruned."""
-    if _source_of(layer, name):
+    """Return the reason why the layer's weight `name`, which has no layout, is not pruned."""
+    if _reparametrised_name(layer, name):
         return "reparametrised by weight_norm or spectral_norm; remove that first"
     if is_embedding(layer):
         return LOOKED_UP
@@ -146,13 +151,14 @@ def why_unsupported(layer: nn.Layer, name: str) -> str:
 
 
 def why_dense_by_default(layer: nn.Layer, layout: Layout) -> str | None:
-    """Say why a layer that could be pruned is left dense unless it is forced."""
+    """Return the reason why a prunable layer stays dense unless it is forced, or None."""
     if not isinstance(layer, CONVOLUTIONS + TRANSPOSED):
         return None
     return why_convolution_dense(layout, _paddle.conv_groups(layer))
 
 
 def why_convolution_dense(layout: Layout, groups: int) -> str | None:
+    """Return the reason why a convolution stays dense unless it is forced, or None."""
     inputs = layout.stack[2]
     if groups > 1 and inputs == 1:
         return "depthwise convolution"
@@ -161,8 +167,11 @@ def why_convolution_dense(layout: Layout, groups: int) -> str | None:
     return None
 
 
-def _source_of(layer: nn.Layer, name: str) -> str | None:
-    """The attribute that `weight_norm` or `spectral_norm` computes from this parameter."""
+def _reparametrised_name(layer: nn.Layer, name: str) -> str | None:
+    """Return the attribute that `weight_norm` or `spectral_norm` computes from parameter `name`.
+
+    For example, `weight_g` gives `weight`. Any other parameter gives None.
+    """
     stem, _, suffix = name.rpartition("_")
     computed = stem not in _paddle.own_parameters(layer) and hasattr(layer, stem)
     return stem if suffix in ("g", "v", "orig") and computed else None

@@ -1,4 +1,4 @@
-"""Putting chosen masks on a model, and taking them off again."""
+"""Applying computed masks to a model, and removing them."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ def apply_masks(
     updates: dict[Weight, MaskUpdate],
     schedule_entries: Mapping[Weight, ScheduleEntry[Binding]] | None = None,
 ) -> None:
-    """Carry out a plan. This cannot be undone, so call it `uninterrupted`. It empties `updates`.
+    """Apply the masks in `updates` to the model, and update traced programs and master weights.
 
-    A weight that has no place in `schedule_entries` leaves any schedule that it was in.
+    This cannot be undone, so call it inside `uninterrupted()`. It empties `updates`. A weight that
+    is not in `schedule_entries` leaves any schedule that it was in.
     """
     tensors = [weight.tensor for weight in updates]
     forget_traces(tensors)
@@ -47,7 +48,10 @@ def attach_masks(
     updates: dict[Weight, MaskUpdate],
     schedule_entries: Mapping[Weight, ScheduleEntry[Binding]],
 ) -> None:
-    """The part of `apply_masks` that looks at neither traced programs nor optimizers."""
+    """Prune each planned weight, attach its mask to its layers, and record why others are dense.
+
+    This empties `updates`. Unlike `apply_masks`, it leaves traced programs and optimizers alone.
+    """
     for pattern, weights in plan.groups:
         group = GlobalGroup[Binding](pattern) if pattern.ranks_jointly else None
         for weight in weights:
@@ -65,7 +69,7 @@ def finalize(model: Model) -> Model:
     """Make the zeros part of ordinary weights: remove the masks and hooks, in place.
 
     The Parameter objects stay the same, and the state dict gets the dense model's keys. Nothing
-    protects the zeros afterwards, so finalize when training is over. Twice is harmless.
+    protects the zeros afterwards, so finalize when training is over. A second call has no effect.
 
     Args:
         model: A model, or a part of one.
@@ -93,7 +97,10 @@ def warn_if_unfinished(weights: list[Weight]) -> None:
 
 
 def remove_masks(weights: list[Weight]) -> None:
-    """Unmask some weights and leave their layers' other masks. Call it `uninterrupted`."""
+    """Remove the masks of `weights`, keeping their zeros and their layers' other masks.
+
+    Call this inside `uninterrupted()`.
+    """
     if not weights:
         return
     forget_traces(weight.tensor for weight in weights)

@@ -20,7 +20,7 @@ Patterns = Union[PatternLike, Mapping[Any, Union[PatternLike, None]]]
 
 
 class AlwaysSparse:
-    """Marks layer classes that count as forced, and must be able to take their pattern."""
+    """Marks layer classes that are pruned as if forced, and raise if the pattern does not fit."""
 
 
 @dataclass
@@ -38,6 +38,7 @@ def make_plan(
     exclude: Selectors,
     force: Selectors,
 ) -> Plan:
+    """Resolve the pattern and selector arguments of `sparsify` into a `Plan`."""
     weights = list_weights(named_layers)
     everything = set(weights)
     if isinstance(patterns, Mapping):
@@ -64,10 +65,12 @@ def plan_for(
     skipped: Mapping[Weight, str],
     forced: set[Weight],
 ) -> Plan:
-    """Give each weight the pattern of the first rule that holds it, unless it is skipped.
+    """Return a plan that gives each weight the pattern of the first rule that contains it.
+
+    A weight in `skipped` stays dense, for the reason given there.
 
     Raises:
-        ValueError: If that prunes nothing, or a weight that cannot be ranked.
+        ValueError: If the plan prunes nothing, or includes a weight that cannot be ranked.
     """
     for weight in weights:
         refuse_stage_3(weight.tensor)
@@ -78,7 +81,7 @@ def plan_for(
         if pattern is None:
             plan.dense |= dict.fromkeys(claimed, "its pattern is None")
             continue
-        reasons = {weight: _why_not(weight, pattern, weight in forced) for weight in claimed}
+        reasons = {weight: _why_not_pruned(weight, pattern, weight in forced) for weight in claimed}
         plan.dense |= {weight: reason for weight, reason in reasons.items() if reason}
         if group := [weight for weight, reason in reasons.items() if not reason]:
             plan.groups.append((pattern, group))
@@ -93,6 +96,7 @@ def plan_for(
 
 
 def _pattern_for(key: object, value: object) -> Pattern | None:
+    """Parse one value of a pattern mapping, and name its `key` in any error. None stays None."""
     try:
         return None if value is None else as_pattern(value)
     except (TypeError, ValueError) as error:
@@ -100,20 +104,26 @@ def _pattern_for(key: object, value: object) -> Pattern | None:
         raise type(error)(f"for {where}: {error}") from None
 
 
-def _why_not(weight: Weight, pattern: Pattern, forced: bool) -> str | None:
-    always = any(isinstance(use.owner.layer, AlwaysSparse) for use in weight.uses)
+def _why_not_pruned(weight: Weight, pattern: Pattern, forced: bool) -> str | None:
+    """Return the reason why `weight` is not pruned to `pattern`, or None if it is pruned.
+
+    If the pattern cannot apply, an `AlwaysSparse` layer raises ValueError, and a weight that is
+    already masked gives a warning.
+    """
+    always_sparse = any(isinstance(use.owner.layer, AlwaysSparse) for use in weight.uses)
     obstacle = weight.obstacle() or _pattern_obstacle(weight, pattern)
-    if obstacle and always and weight.main_use.layout:
+    if obstacle and always_sparse and weight.main_use.layout:
         raise ValueError(f"{weight} cannot take {pattern}: {obstacle}")
     if obstacle and weight.binding:
         warn(f"{weight} keeps its present mask: {obstacle}")
-    if obstacle or forced or always or weight.binding:
+    if obstacle or forced or always_sparse or weight.binding:
         return obstacle
-    spared = weight.why_dense_by_default()
-    return spared and f"{spared}; force= prunes it"
+    default_reason = weight.why_dense_by_default()
+    return default_reason and f"{default_reason}; force= prunes it"
 
 
 def _pattern_obstacle(weight: Weight, pattern: Pattern) -> str | None:
+    """Return the reason why `pattern` does not fit the weight's layouts, or None if it fits."""
     layouts = [use.layout for use in weight.uses if use.layout]
     if pattern.follows_axes and len(set(layouts)) > 1:
         return "shared by layers that reduce over different axes"
@@ -121,12 +131,14 @@ def _pattern_obstacle(weight: Weight, pattern: Pattern) -> str | None:
 
 
 def _check_prunable(weight: Weight) -> None:
+    """Raise ValueError if the weight holds NaN or infinity, or its mask's name is taken."""
     if not is_finite(weight.tensor):
         raise ValueError(f"{weight} holds NaN or infinity, so its weights cannot be ranked")
     check_room_for_mask(weight)
 
 
 def check_room_for_mask(weight: Weight) -> None:
+    """Raise ValueError if a layer that uses `weight` has another attribute with its mask's name."""
     for use in weight.uses:
         layer, name = use.owner.layer, mask_name(use.attribute)
         if hasattr(layer, name) and use.attribute not in bindings_of(layer):
@@ -134,5 +146,6 @@ def check_room_for_mask(weight: Weight) -> None:
 
 
 def nothing_to_prune(reasons: Mapping[Any, str]) -> str:
+    """Return the error message for a call that prunes nothing, with the weights' reasons."""
     lines = [f"{weight}: {reason}" for weight, reason in reasons.items()]
     return "this call would prune nothing:" + listed(lines or ["the model has no weights"])

@@ -1,4 +1,4 @@
-"""A model's layers and weights, each with every name that it goes by."""
+"""Listing a model's layers and weights, under all of their names."""
 
 from __future__ import annotations
 
@@ -23,19 +23,19 @@ from .layer_types import (
 )
 
 WRAPPED = "_layers"  # where DataParallel and fleet's wrappers keep the model
-_REASONS = "_sparse_layers_dense"
+_REASONS_ATTRIBUTE = "_sparse_layers_dense"
 
 
 @dataclass(frozen=True, eq=False)
 class NamedLayer:
-    """A layer at one position in the model. A layer that is used twice has two."""
+    """A layer with its name and parent in the model. A layer used twice has two of these."""
 
     layer: nn.Layer
     name: str
     parent: NamedLayer | None
 
     def ancestry(self) -> list[NamedLayer]:
-        """This place and the containers around it."""
+        """Return this named layer and its containers, innermost first."""
         return [self, *(self.parent.ancestry() if self.parent else ())]
 
     def __str__(self) -> str:
@@ -45,7 +45,7 @@ class NamedLayer:
 
 @dataclass(frozen=True, eq=False)
 class LayerUse:
-    """One layer's hold on a weight."""
+    """One use of a weight by a layer: the layer, the attribute name and the layout."""
 
     owner: NamedLayer
     attribute: str
@@ -54,7 +54,7 @@ class LayerUse:
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A parameter that is a matrix, or is registered as prunable."""
+    """A parameter with two or more axes, or one registered as prunable, and the layers using it."""
 
     tensor: Tensor
     uses: list[LayerUse] = field(default_factory=list)
@@ -69,16 +69,16 @@ class Weight:
         return binding_of(self.tensor)
 
     def values(self) -> Tensor:
-        """The values to prune, with any put back that a load has only just zeroed."""
+        """Return the values to prune, with any values that a pending load has zeroed restored."""
         return self.binding.unpruned_values() if self.binding else self.tensor
 
     def obstacle(self) -> str | None:
-        """Say why no pattern can apply to this weight, if none can."""
+        """Return the reason why no pattern can apply to this weight, or None."""
         for use in self.uses:
             if reason := why_unmaskable(use.owner.layer):
                 return reason
-            around = [named.layer for named in use.owner.ancestry()]
-            if any(map(parallel.is_copied_across_stages, around, around[1:])):
+            ancestors = [named.layer for named in use.owner.ancestry()]
+            if any(map(parallel.is_copied_across_stages, ancestors, ancestors[1:])):
                 return "shared between pipeline stages, which could not agree on its mask"
         use = self.main_use
         if use.layout is None:
@@ -92,7 +92,7 @@ class Weight:
         return None
 
     def why_dense_by_default(self) -> str | None:
-        """Say why this weight is left dense unless it is forced, if it is."""
+        """Return the reason why this weight stays dense unless it is forced, or None."""
         for use in self.uses:
             if is_embedding(use.owner.layer) and not use.layout:
                 return TIED
@@ -101,24 +101,26 @@ class Weight:
         return None
 
     def remember_reason(self, reason: str) -> None:
-        """Note on the layer why `sparsify` passed this weight over, for the report."""
+        """Store on the layer the reason why `sparsify` skipped this weight, for the report."""
         use = self.main_use
-        vars(use.owner.layer).setdefault(_REASONS, {})[use.attribute] = reason
+        vars(use.owner.layer).setdefault(_REASONS_ATTRIBUTE, {})[use.attribute] = reason
 
     def recalled_reason(self) -> str | None:
+        """Return the stored reason why `sparsify` skipped this weight, or None."""
         use = self.main_use
-        return vars(use.owner.layer).get(_REASONS, {}).get(use.attribute)
+        return vars(use.owner.layer).get(_REASONS_ATTRIBUTE, {}).get(use.attribute)
 
     def __str__(self) -> str:
         return f"{self.main_use.attribute} of {self.main_use.owner}"
 
 
 def forget_reasons(layer: nn.Layer) -> None:
-    vars(layer).pop(_REASONS, None)
+    """Delete the stored reasons why `sparsify` skipped this layer's weights."""
+    vars(layer).pop(_REASONS_ATTRIBUTE, None)
 
 
 def list_layers(model: nn.Layer) -> list[NamedLayer]:
-    """Every position in `model`, parents first.
+    """Return a `NamedLayer` for `model` and for each use of a sublayer, parents first.
 
     Raises:
         TypeError: If `model` is not a layer.
@@ -136,10 +138,10 @@ def list_layers(model: nn.Layer) -> list[NamedLayer]:
     while stack:
         named = stack.pop()
         named_layers.append(named)
-        around = {id(outer.layer) for outer in named.ancestry()}
+        ancestors = {id(outer.layer) for outer in named.ancestry()}
         children = _paddle.children(named.layer)
         for key, child in reversed(children):
-            if id(child) not in around:
+            if id(child) not in ancestors:
                 is_wrapper = key == WRAPPED and not named.name and len(children) == 1
                 name = "" if is_wrapper else f"{named.name}.{key}" if named.name else key
                 stack.append(NamedLayer(child, name, named))
@@ -150,7 +152,7 @@ def list_weights(
     named_layers: list[NamedLayer],
     assume: Callable[[nn.Layer, Tensor], Layout | None] | None = None,
 ) -> list[Weight]:
-    """The weights at these places; a shared one is listed once.
+    """Return the weights of these layers. A shared weight is listed once.
 
     `assume` may give a layout to a parameter that has none from its layer's type.
     """

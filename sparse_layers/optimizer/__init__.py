@@ -1,4 +1,4 @@
-"""An optimizer's side of the masks."""
+"""Decorating optimizers, so that their updates keep weights pruned and drive schedules."""
 
 from .decorating import check_optimizer, decorate, parameters_of, wrap_method
 from .updates import copy_to_master_weights, mask_master_weights, optimizers_of

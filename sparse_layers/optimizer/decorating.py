@@ -16,16 +16,17 @@ from .updates import DecoratedOptimizer, claiming
 
 Optimizer = TypeVar("Optimizer")
 
-_MARK = "_sparse_layers_updates"
+_DECORATED_ATTRIBUTE = "_sparse_layers_updates"
 
 
 def decorate(optimizer: Optimizer) -> Optimizer:
     """Make `optimizer` zero the pruned weights, and their master copies, after each update.
 
-    Its updates also drive any schedule, whose position its state dict then holds.
+    The optimizer's updates also drive any schedule, and its state dict holds the schedule's step.
 
-    Call it before or after `sparsify`; twice is harmless. If one optimizer wraps another, as
-    `LookAhead` does, decorate the outer one. With `fleet.distributed_optimizer`, either will do.
+    Call it before or after `sparsify`. Calling it again is safe. If one optimizer wraps another,
+    as `LookAhead` does, decorate the outer one. With `fleet.distributed_optimizer`, decorate
+    either the inner or the outer one.
 
     Args:
         optimizer: A Paddle optimizer.
@@ -34,28 +35,31 @@ def decorate(optimizer: Optimizer) -> Optimizer:
         The same object.
 
     Raises:
-        TypeError: If `optimizer` is not one.
+        TypeError: If `optimizer` is not a Paddle optimizer.
 
     Example:
         >>> optimizer = decorate(paddle.optimizer.AdamW(parameters=model.parameters()))
     """
     check_optimizer(optimizer)
-    # Wrappers forward attributes to the optimizer inside, so only `vars` speaks for this one.
-    own = vars(optimizer)
-    if _MARK not in own:
+    # Wrappers forward attributes to the optimizer inside, so check this object's own `vars`.
+    attributes = vars(optimizer)
+    if _DECORATED_ATTRIBUTE not in attributes:
         positions.warn_if_lost(optimizer)
-        decorated = own[_MARK] = DecoratedOptimizer(optimizer)
+        decorated = attributes[_DECORATED_ATTRIBUTE] = DecoratedOptimizer(optimizer)
         for name in _paddle.UPDATE_METHODS:
-            wrap_method(optimizer, name, _update, decorated, name)
+            wrap_method(optimizer, name, _masked_update, decorated, name)
         wrap_method(optimizer, "state_dict", positions.state_dict, decorated)
         for name in ("set_state_dict", "load_state_dict"):
             wrap_method(optimizer, name, positions.set_state_dict, decorated)
-    own[_MARK].mask_master_weights()
+    attributes[_DECORATED_ATTRIBUTE].mask_master_weights()
     return optimizer
 
 
 def wrap_method(optimizer: Any, name: str, wrapper: Callable[..., Any], *state: Any) -> None:
-    """On this object alone, route a method, if it has it, to `wrapper(*state, method, ...)`."""
+    """Replace the optimizer's method `name` with `wrapper(*state, method, ...)`.
+
+    Only this instance changes. If the optimizer has no such method, nothing happens.
+    """
     if (method := getattr(optimizer, name, None)) is not None:
         # A partial, unlike a closure, follows the optimizer into a deep copy.
         bound = functools.partial(wrapper, *state, method)
@@ -63,20 +67,22 @@ def wrap_method(optimizer: Any, name: str, wrapper: Callable[..., Any], *state: 
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
-    """The Parameters that a decorated optimizer updates, on this rank or another."""
-    return vars(optimizer)[_MARK].sharding.parameters()
+    """Return the Parameters that a decorated optimizer updates, on this rank or another."""
+    return vars(optimizer)[_DECORATED_ATTRIBUTE].sharding.parameters()
 
 
 def check_optimizer(optimizer: object) -> None:
+    """Raise TypeError unless `optimizer` is a Paddle optimizer instance."""
     if not _paddle.is_optimizer(optimizer):
         got = "a class" if isinstance(optimizer, type) else type(optimizer).__name__
         raise TypeError(f"optimizer must be a Paddle optimizer, got {got}")
 
 
 @_paddle.hidden_from_sot
-def _update(
+def _masked_update(
     decorated: DecoratedOptimizer, name: str, method: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Run the optimizer's update method `name`, advance the schedules, and mask the weights."""
     if not paddle.in_dynamic_mode():
         return method(*args, **kwargs)
     named = _paddle.named_for_update(name, args, kwargs)
@@ -86,17 +92,17 @@ def _update(
         return method(*args, **kwargs)
     decorated.check_mode()
     weights = decorated.weights(named)
-    due = [
+    active_runners = [
         runner for runner in schedules_of(map(binding_of, weights.values())) if runner.is_running
     ]
-    if due and decorated.sharding.is_active():
+    if active_runners and decorated.sharding.is_active():
         raise RuntimeError(
             "a schedule cannot run under sharding, where a rank updates only some weights; "
             "use DataParallel until it has ended"
         )
     decorated.running = weights
     try:
-        with claiming(due) as runners:
+        with claiming(active_runners) as runners:
             for runner in runners:
                 runner.before_update(decorated.optimizer)
             result = method(*args, **kwargs)
@@ -105,5 +111,5 @@ def _update(
             return result
     finally:
         decorated.running = None
-        # Also after an update that GradScaler skipped, which is cheaper than asking.
+        # Mask even if GradScaler skipped the update: that is cheaper than checking for a skip.
         decorated.mask(weights)

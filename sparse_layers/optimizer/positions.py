@@ -1,4 +1,4 @@
-"""Schedules' positions, in the state dict of the optimizer that drives them."""
+"""Saving and loading each schedule's position (its step count) in an optimizer's state dict."""
 
 from __future__ import annotations
 
@@ -17,15 +17,17 @@ _KEY = "sparse_layers_schedules"
 
 
 def state_dict(decorated: DecoratedOptimizer, method: Any, /) -> Any:
-    state, runners = method(), _schedules(decorated)
-    # As text, which Paddle's writers and checkpoint tools pass on whole.
-    return {**state, _KEY: json.dumps([c.position() for c in runners])} if runners else state
+    """Return the optimizer's state dict, with the positions of its schedules added."""
+    state, runners = method(), _runners_of(decorated)
+    # Stored as a string, which Paddle's writers and checkpoint tools leave unchanged.
+    return {**state, _KEY: json.dumps([r.position() for r in runners])} if runners else state
 
 
 def set_state_dict(
     decorated: DecoratedOptimizer, method: Any, /, state_dict: Mapping[str, Any]
 ) -> Any:
-    found = _schedules(decorated)
+    """Load the optimizer's state dict, and resume its schedules at their saved positions."""
+    found = _runners_of(decorated)
     if not found and _KEY in state_dict:
         warn(
             "this checkpoint holds a schedule's position, but the model has no schedule; to resume "
@@ -40,7 +42,7 @@ def set_state_dict(
 
 
 def warn_if_lost(optimizer: Any) -> None:
-    """For an optimizer that is about to be decorated."""
+    """Warn if a schedule's position was loaded into `optimizer` before it was decorated."""
     if _KEY in _paddle.pending_state(optimizer):
         warn(
             "this optimizer's state was loaded before it was decorated, so the schedule's "
@@ -48,7 +50,8 @@ def warn_if_lost(optimizer: Any) -> None:
         )
 
 
-def _schedules(decorated: DecoratedOptimizer) -> list[ScheduleHooks[Binding]]:
+def _runners_of(decorated: DecoratedOptimizer) -> list[ScheduleHooks[Binding]]:
+    """Return the runners of the schedules that the optimizer's weights are in."""
     weights = decorated.weights().values() if paddle.in_dynamic_mode() else ()
     return schedules_of(map(binding_of, weights))
 
@@ -56,7 +59,7 @@ def _schedules(decorated: DecoratedOptimizer) -> list[ScheduleHooks[Binding]]:
 def _checked_positions(
     state_dict: Mapping[str, Any], runners: list[ScheduleHooks[Binding]]
 ) -> list[Any]:
-    """One for each course; None if the checkpoint has none."""
+    """Return the validated saved position for each runner; all None if the checkpoint has none."""
     if not runners or _KEY not in state_dict:
         return [None] * len(runners)
     try:

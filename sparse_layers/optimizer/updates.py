@@ -23,29 +23,35 @@ class DecoratedOptimizer:
         self.running: dict[int, Tensor] | None = None  # the weights of the update in progress
 
     def check_mode(self) -> None:
+        """Raise RuntimeError if there are masked weights and the sharding settings break masks."""
         refusal = self.sharding.refusal()
         if refusal and any(map(binding_of, self.sharding.parameters())):
             raise RuntimeError(refusal)
 
     def weights(self, named: Iterable[Tensor] = ()) -> dict[int, Tensor]:
-        """By id: the optimizer's own, and those that a call has named."""
+        """Return the optimizer's Parameters and the extra ones in `named`, by id."""
         return {id(weight): weight for weight in (*self.sharding.parameters(), *named)}
 
     def mask(self, weights: dict[int, Tensor]) -> None:
+        """Zero the pruned values of `weights` and of their master copies."""
         tables = _paddle.master_weights(self.optimizer)
-        # Backwards, since the last weights to be updated are the likeliest to be in the cache.
+        # In reverse, because the weights updated last are the most likely to be in the CPU cache.
         for weight in reversed(weights.values()):
             if binding := binding_of(weight):
                 binding.after_update(table[weight.name] for table in tables if weight.name in table)
 
     def mask_master_weights(self) -> None:
+        """Mask the optimizer's weights and their master copies, if it keeps master copies."""
         if paddle.in_dynamic_mode() and _paddle.master_weights(self.optimizer):
             self.mask(self.weights())
 
 
 @contextmanager
 def claiming(runners: list[ScheduleHooks[Binding]]) -> Iterator[list[ScheduleHooks[Binding]]]:
-    """Where two nested optimizers are both decorated, the outer one deals with a schedule."""
+    """Claim and yield the runners that no other optimizer has claimed, until the block ends.
+
+    So when two nested optimizers are both decorated, only the outer one handles a schedule.
+    """
     own = [runner for runner in runners if not runner.is_claimed]
     try:
         for runner in own:
@@ -57,14 +63,17 @@ def claiming(runners: list[ScheduleHooks[Binding]]) -> Iterator[list[ScheduleHoo
 
 
 def mask_master_weights(weights: Iterable[Tensor]) -> None:
-    """Bring the decorated optimizers that update any of `weights` in line with new masks."""
-    for decorated in _updating(weights):
+    """Mask the master weights of the decorated optimizers that update any of `weights`."""
+    for decorated in _find_decorated(weights):
         decorated.mask_master_weights()
 
 
 def copy_to_master_weights(tensors: list[Tensor]) -> None:
-    """Give decorated optimizers' float32 copies new values, or the next update would undo them."""
-    for decorated in _updating(tensors):
+    """Copy the values of `tensors` to their float32 master copies in decorated optimizers.
+
+    Otherwise the next update would overwrite the new values with the old ones.
+    """
+    for decorated in _find_decorated(tensors):
         own = decorated.weights()
         for table in _paddle.master_weights(decorated.optimizer):
             for tensor in tensors:
@@ -74,11 +83,12 @@ def copy_to_master_weights(tensors: list[Tensor]) -> None:
 
 
 def optimizers_of(weights: Iterable[Tensor]) -> list[Any]:
-    """The decorated optimizers that update any of `weights`."""
-    return [decorated.optimizer for decorated in _updating(weights)]
+    """Return the decorated optimizers that update any of `weights`."""
+    return [decorated.optimizer for decorated in _find_decorated(weights)]
 
 
-def _updating(weights: Iterable[Tensor]) -> list[DecoratedOptimizer]:
+def _find_decorated(weights: Iterable[Tensor]) -> list[DecoratedOptimizer]:
+    """Return every live `DecoratedOptimizer` that updates any of `weights`."""
     ids = {id(weight) for weight in weights}
     found = _paddle.live_instances(DecoratedOptimizer) if ids else []
     return [decorated for decorated in found if not ids.isdisjoint(decorated.weights())]

@@ -1,4 +1,4 @@
-"""What every schedule provides."""
+"""The base class of schedules."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from .state import ScheduleState
 
 
 class Schedule(ABC):
-    """A frozen value. What changes as training goes is in a `ScheduleState`."""
+    """An immutable rule for when and how masks change during training.
+
+    The values that change during training are in a `ScheduleState`.
+    """
 
     @property
     @abstractmethod
@@ -23,30 +26,32 @@ class Schedule(ABC):
 
     @abstractmethod
     def after_update(self, state: ScheduleState) -> None:
-        """Change the masks, if that is due now that `state.step` updates are done."""
+        """Change the masks if a change is due after `state.step` optimizer updates."""
 
     def pattern_at(self, step: int, target: Pattern) -> Pattern | None:
-        """The pattern after so many updates; None while nothing is pruned yet."""
+        """Return the pattern after `step` updates, or None if nothing is pruned yet."""
         return target
 
     @property
     def keeps_pruned_values(self) -> bool:
-        """Whether the stored weights stay dense behind their masks until the last step."""
+        """Whether the stored weights keep their values at pruned positions until the last step."""
         return False
 
     @property
     def needs_dense_gradient(self) -> bool:
+        """Whether the schedule needs the gradient at pruned positions too."""
         return False
 
     def on_gradient(self, state: ScheduleState, binding: Binding, gradient: Tensor) -> Tensor:
-        """See, or replace, a weight's gradient before it is masked."""
+        """Receive a weight's gradient before it is masked, and return the gradient to use."""
         return gradient
 
     def before_update(self, state: ScheduleState, optimizer: Any) -> None:  # noqa: B027
-        """Work on the gradients as the optimizer is about to get them."""
+        """Adjust the gradients just before the optimizer uses them."""
 
 
 def checked_steps(value: object, name: str, least: int) -> int:
+    """Return `value` as a number of updates; raise unless it is an integer of at least `least`."""
     steps = checked_int(value, name)
     if steps < least:
         raise ValueError(

@@ -14,14 +14,14 @@ from .state import ScheduleState, warn_of_emptied_weight
 
 @dataclass(frozen=True, init=False)
 class Gradual(Schedule):
-    """Prune a little at a time: fast at first and slowly at last, along a cubic.
+    """Prune a little at a time: fast at first and slowly at the end, along a cubic curve.
 
     An N:M pattern tightens by one weight in each group at a time, as 4:4, 3:4, 2:4.
 
     Args:
-        begin: The updates for which the model stays as it is.
+        begin: The number of updates before pruning starts.
         end: The update after which the target is reached, and the masks are fixed.
-        every: The updates between two prunings.
+        every: The number of updates between two prunings.
 
     Raises:
         ValueError: Unless `0 <= begin < end` and `every` is positive.
@@ -57,6 +57,7 @@ class Gradual(Schedule):
 
 
 def _prune(state: ScheduleState, bindings: list[Binding], pattern: Pattern) -> None:
+    """Prune the bindings' weights to `pattern`, and warn about any weight that becomes all zero."""
     for binding in bindings:
         binding.before_forward()  # the update may have moved pruned weights
     emptied = []

@@ -32,7 +32,7 @@ class RigL(Schedule):
 
     Args:
         until: The update from which the masks are fixed.
-        every: The updates between two changes.
+        every: The number of updates between two mask changes.
         fraction: The share of each layer's weights that is dropped at first. It falls to zero at
             `until`, along a cosine.
 
@@ -65,15 +65,17 @@ class RigL(Schedule):
         return True
 
     def on_gradient(self, state: ScheduleState, binding: Binding, gradient: Tensor) -> Tensor:
+        """Accumulate the dense gradient if the next update changes the masks, and return it."""
         if self._is_due(state.step + 1):
             earlier, own = state.gradients.get(id(binding)), widened(gradient.detach())
             state.gradients[id(binding)] = own.clone() if earlier is None else earlier + own
         return gradient
 
     def after_update(self, state: ScheduleState) -> None:
+        """Drop the smallest weights and regrow by gradient magnitude, if a mask change is due."""
         if not self._is_due(state.step):
             return
-        share = self.fraction * (1 + math.cos(math.pi * state.step / self.until)) / 2
+        fraction = self.fraction * (1 + math.cos(math.pi * state.step / self.until)) / 2
         replicas = Replicas()
         optimizers = optimizers_of([binding.weight for binding in state.bindings()])
         for binding in state.bindings():
@@ -82,42 +84,49 @@ class RigL(Schedule):
                 # Every replica takes part, even one whose batch did not reach this layer.
                 gradient = state.gradients.get(id(binding))
                 gradient = paddle.zeros_like(widened(weight)) if gradient is None else gradient
-                wanted = replicas.summed(weight, gradient).abs()
-                wanted = paddle.where(wanted < math.inf, wanted, paddle.zeros_like(wanted))
-                if float(wanted.max()) > 0:
-                    _rewire(binding, wanted / wanted.max(), share, optimizers)
+                growth = replicas.summed(weight, gradient).abs()
+                growth = paddle.where(growth < math.inf, growth, paddle.zeros_like(growth))
+                if float(growth.max()) > 0:
+                    _drop_and_regrow(binding, growth / growth.max(), fraction, optimizers)
 
     def _is_due(self, step: int) -> bool:
+        """Whether the masks change after update number `step`."""
         return step % self.every == 0 and step < self.until
 
 
-def _rewire(binding: Binding, wanted: Tensor, share: float, optimizers: list[Any]) -> None:
-    """`wanted` is at most one, so any weight that stays outranks any that may grow."""
+def _drop_and_regrow(
+    binding: Binding, growth: Tensor, fraction: float, optimizers: list[Any]
+) -> None:
+    """Drop the smallest `fraction` of the active weights; regrow the same number by `growth`.
+
+    The optimizers' state is zeroed except where a weight stays active. `growth` holds the scores
+    for regrowth. They must be at most 1, so that a weight that is not dropped outranks all others.
+    """
     assert binding.schedule_entry is not None
-    layout, old, target = (
+    layout, old_mask, target = (
         binding.layout,
         nonzero(binding.mask).clone(),
         binding.schedule_entry.target,
     )
-    size, active = prod(layout.shape), count(old)
+    size, active = prod(layout.shape), count(old_mask)
     if active in (0, size):
         return
-    sizes = paddle.where(old, magnitude(binding.weight), paddle.full_like(wanted, -1))
-    staying = _thinned(target, active, share).mask(layout.to_matrices(sizes))
+    magnitudes = paddle.where(old_mask, magnitude(binding.weight), paddle.full_like(growth, -1))
+    staying = _pattern_after_drop(target, active, fraction).mask(layout.to_matrices(magnitudes))
     pattern = TopK(active, target) if isinstance(target, Unstructured) else target
-    scores = layout.to_matrices(wanted) + 2 * staying.astype(wanted.dtype)
+    scores = layout.to_matrices(growth) + 2 * staying.astype(growth.dtype)
     mask = layout.to_stored(pattern.mask(scores))
     # The update that has just been made may have moved pruned weights.
-    zero_pruned(binding.weight, old)
-    unchanged = old & mask
+    zero_pruned(binding.weight, old_mask)
+    unchanged = old_mask & mask
     binding.remask(MaskUpdate(layout, pattern, mask, None))
     for optimizer in optimizers:
         for tensor in _paddle.state_for(optimizer, binding.weight):
             zero_pruned(tensor, unchanged)
 
 
-def _thinned(target: Pattern, active: int, share: float) -> Pattern:
-    """The pattern of the weights that are not dropped."""
+def _pattern_after_drop(target: Pattern, active: int, fraction: float) -> Pattern:
+    """Return the pattern of the weights that remain after `fraction` of them is dropped."""
     if isinstance(target, Block):
-        return Block(1 - (1 - target.sparsity) * (1 - share), target.shape)
-    return TopK(active - round(share * active), Unstructured(share))
+        return Block(1 - (1 - target.sparsity) * (1 - fraction), target.shape)
+    return TopK(active - round(fraction * active), Unstructured(fraction))

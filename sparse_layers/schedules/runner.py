@@ -24,7 +24,7 @@ class ScheduleRunner:
     """Runs a `Schedule` on the weights of one `sparsify` call: counts steps, saves and resumes.
 
     Attributes:
-        is_claimed: Whether an optimizer has taken charge of the update or load that is running.
+        is_claimed: Whether an optimizer is already handling this schedule in an update or a load.
     """
 
     def __init__(self, schedule: Schedule, method: MethodLike) -> None:
@@ -43,10 +43,12 @@ class ScheduleRunner:
 
     @property
     def members(self) -> MutableMapping[int, Binding]:
+        """The bindings in this schedule, by id."""
         return self.state.members
 
     @property
     def is_running(self) -> bool:
+        """Whether the schedule has not yet reached its last step."""
         return self.state.step < self.schedule.last_step
 
     @property
@@ -58,6 +60,7 @@ class ScheduleRunner:
         return self.schedule.needs_dense_gradient and self.is_running
 
     def on_gradient(self, binding: Binding, gradient: Tensor) -> Tensor:
+        """Count a backward pass for `binding`, and pass the gradient through the schedule."""
         if not self.is_running:
             return gradient
         if not self._checked_driver:
@@ -66,6 +69,7 @@ class ScheduleRunner:
         return self.schedule.on_gradient(self.state, binding, gradient)
 
     def warn_if_no_optimizer(self) -> None:
+        """Warn if no decorated optimizer updates the schedule's weights."""
         self._checked_driver = True
         if not optimizers_of([member.weight for member in self.state.bindings()]):
             warn(
@@ -74,13 +78,17 @@ class ScheduleRunner:
             )
 
     def warn_if_unfinished(self) -> None:
-        """For a model that is about to be shipped. Its masks may have been loaded from any step."""
+        """Warn if the masks are denser than the target, or no update has driven the schedule.
+
+        This is for a model that is about to be finalized or exported. The masks themselves are
+        checked, because they may have been loaded from any step.
+        """
         if self._is_denser_than_target():
-            way = "Train on with a decorated optimizer"
+            fix = "Train on with a decorated optimizer"
             if not self.is_running:
-                way = "Its masks are from an earlier update. Load a later checkpoint"
+                fix = "Its masks are from an earlier update. Load a later checkpoint"
             warn(
-                f"the model has not reached its target sparsity: {self}. {way}, or call sparsify "
+                f"the model has not reached its target sparsity: {self}. {fix}, or call sparsify "
                 "without a schedule to prune the rest at once"
             )
         elif not self.state.step and not any(
@@ -94,24 +102,31 @@ class ScheduleRunner:
     # Called by decorated optimizers
 
     def before_update(self, optimizer: Any) -> None:
+        """Let the schedule adjust the gradients, then reset the counts of backward passes."""
         self.schedule.before_update(self.state, optimizer)
         self.state.backward_passes.clear()
 
     def after_update(self, weights: Container[int], skipped: bool) -> None:
-        """`weights` has the ids of those that one optimizer has just updated."""
+        """Advance the schedule by one step, if this optimizer update starts a new training step.
+
+        `weights` holds the ids of the weights that one optimizer has just updated. A `skipped`
+        update does not count.
+        """
         try:
             if self._begins_step(weights) and not skipped:
-                self._warn_if_restarted()
+                self._warn_if_position_not_loaded()
                 self.state.step += 1
                 self.schedule.after_update(self.state)
-                self._settle()
+                self._zero_pruned_if_finished()
         finally:
             self.state.gradients.clear()
 
     def position(self) -> dict[str, Any]:
+        """Return the schedule's description and step count, to be saved in a checkpoint."""
         return {"version": _VERSION, "schedule": repr(self.schedule), "step": self.state.step}
 
     def check_position(self, saved: Any) -> None:
+        """Raise ValueError for a damaged or too new position; warn if its schedule differs."""
         if not isinstance(saved, dict) or not all(
             isinstance(saved.get(k), int) for k in ("version", "step")
         ):
@@ -127,6 +142,7 @@ class ScheduleRunner:
             warn(message)
 
     def resume(self, saved: dict[str, Any] | None) -> None:
+        """Continue from a saved position. If `saved` is None, warn and keep the current step."""
         self._restored = True
         if saved is None:
             warn(
@@ -138,26 +154,30 @@ class ScheduleRunner:
         self.state.gradients.clear()
         self._updated = set()
         for binding in self.state.bindings():
-            now = self.schedule.pattern_at(self.state.step, entry_of(binding).target)
-            if now and now.follows_axes:
-                binding.pattern = now  # which the report tries first on a loaded mask
+            pattern = self.schedule.pattern_at(self.state.step, entry_of(binding).target)
+            if pattern and pattern.follows_axes:
+                binding.pattern = pattern  # the report tries this pattern first on a loaded mask
         if self.state.step and self.keeps_pruned_values and self._lacks_pruned_values():
             warn(
                 f"{self} resumes without the values behind its masks, as after sparse_layers.load; "
                 "to resume exactly, use a state dict from paddle.save"
             )
-        self._settle()
+        self._zero_pruned_if_finished()
 
     def _is_denser_than_target(self) -> bool:
+        """Whether the masks together keep more weights than the target sparsity allows."""
         # In NumPy, since this also runs while `jit.save` traces.
         masks = [binding.mask.numpy() for binding in self.state.bindings()]
-        shares = [1 - entry_of(binding).sparsity for binding in self.state.bindings()]
-        excess = sum(np.count_nonzero(m) - round(s * m.size) for m, s in zip(masks, shares))
-        early = any(self.schedule.pattern_at(self.state.step, t) != t for t in self.state.targets())
-        # Blocks at an edge are smaller, so a finished mask may keep more than was foreseen.
-        return excess > (0 if early else 0.02 * sum(mask.size for mask in masks))
+        densities = [1 - entry_of(binding).sparsity for binding in self.state.bindings()]
+        excess = sum(np.count_nonzero(m) - round(s * m.size) for m, s in zip(masks, densities))
+        before_target = any(
+            self.schedule.pattern_at(self.state.step, t) != t for t in self.state.targets()
+        )
+        # Blocks at an edge are smaller, so a finished mask may keep more than was estimated.
+        return excess > (0 if before_target else 0.02 * sum(mask.size for mask in masks))
 
     def _lacks_pruned_values(self) -> bool:
+        """Whether every weight in the schedule is zero at all of its pruned positions."""
         for binding in self.state.bindings():
             with _paddle.computing_on(binding.weight):
                 if exceeds(nonzero(binding.weight), nonzero(binding.mask)):
@@ -165,18 +185,23 @@ class ScheduleRunner:
         return True
 
     def _begins_step(self, weights: Container[int]) -> bool:
-        """Several optimizers may share the weights out, and then make one step together."""
+        """Record which weights were updated, and return whether that starts a new training step.
+
+        Several optimizers may each update some of the weights. Their updates count as one step.
+        """
         own = {id(binding) for binding in self.members.values() if id(binding.weight) in weights}
         is_new = not self._updated or not own.isdisjoint(self._updated)
         self._updated = own if is_new else own | self._updated
         return is_new
 
-    def _settle(self) -> None:
+    def _zero_pruned_if_finished(self) -> None:
+        """Zero the pruned values of every weight if the schedule has finished."""
         if not self.is_running:
             for binding in self.state.bindings():
                 binding.before_forward()
 
-    def _warn_if_restarted(self) -> None:
+    def _warn_if_position_not_loaded(self) -> None:
+        """Warn, on the first update only, if masks were loaded without the schedule's position."""
         if not self._restored and any(
             binding.origin.is_external for binding in self.state.bindings()
         ):

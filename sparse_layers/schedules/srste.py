@@ -21,13 +21,13 @@ from .state import ScheduleState, warn_of_emptied_weight
 
 @dataclass(frozen=True, init=False)
 class SRSTE(Schedule):
-    """Train sparse from scratch: dense weights behind masks that are chosen anew after each update.
+    """Train sparse from scratch: keep dense weights, and recompute their masks after each update.
 
-    Forward is masked. The gradient passes straight through the mask, and a pruned weight's gets
-    `decay * weight` on top, which lets the masks settle.
+    Forward is masked. The gradient passes straight through the mask, and `decay * weight` is added
+    to the gradient of each pruned weight, which lets the masks settle.
 
     Args:
-        until: The update after which the masks are fixed and the zeros become real.
+        until: The update after which the masks are fixed and the pruned values are set to zero.
         decay: How hard pruned weights are pulled to zero.
 
     Raises:
@@ -60,29 +60,35 @@ class SRSTE(Schedule):
         return True
 
     def on_gradient(self, state: ScheduleState, binding: Binding, gradient: Tensor) -> Tensor:
-        # Here and not in the PyLayer: once however often the weight is read, and in traces too.
-        return self._decayed(gradient, binding, self.decay) if self.decay else gradient
+        """Return the gradient plus `decay * weight` at the pruned positions."""
+        # Unlike the PyLayer, this hook runs once however often the weight is read, also in traces.
+        return self._add_decay(gradient, binding, self.decay) if self.decay else gradient
 
     def before_update(self, state: ScheduleState, optimizer: Any) -> None:
-        """A GradScaler has divided the decay by its scale, which never multiplied it."""
+        """Add to the gradients the part of the decay that a GradScaler's unscaling has removed.
+
+        The decay is added without the loss scale, but the scaler divides the whole gradient by it.
+        """
         scale = _loss_scale(state, optimizer)
         if scale is None:
             return
         for binding in state.bindings():
             missing = self.decay * state.backward_passes[id(binding)] * (1 - 1 / scale)
             for gradient in _paddle.gradients(binding.weight):
-                paddle.assign(self._decayed(gradient, binding, missing), _paddle.alias(gradient))
+                paddle.assign(self._add_decay(gradient, binding, missing), _paddle.alias(gradient))
 
     def after_update(self, state: ScheduleState) -> None:
+        """Recompute all masks, and after the last step warn about weights that are fully pruned."""
         for target in state.targets():
-            _follow_weights(state, target)
-        if state.step >= self.until:  # until now, a layer could come back
+            _recompute_masks(state, target)
+        if state.step >= self.until:  # before this step, a fully pruned layer could still recover
             for binding in state.bindings():
                 if not count(nonzero(binding.mask)):
                     warn_of_emptied_weight(binding)
 
     @staticmethod
-    def _decayed(gradient: Tensor, binding: Binding, decay: Tensor | float) -> Tensor:
+    def _add_decay(gradient: Tensor, binding: Binding, decay: Tensor | float) -> Tensor:
+        """Return `gradient` plus `decay` times the weight's pruned values, in the same dtype."""
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             total = widened(binding.pruned_values())
             total = total.scale_(decay) if isinstance(decay, float) else total * decay
@@ -92,8 +98,11 @@ class SRSTE(Schedule):
             return total if total.dtype == gradient.dtype else total.astype(gradient.dtype)
 
 
-def _follow_weights(state: ScheduleState, target: Pattern) -> None:
-    """Not by `compute_masks`, each of whose measurements would sync a GPU."""
+def _recompute_masks(state: ScheduleState, target: Pattern) -> None:
+    """Recompute the masks of the weights with this `target` from their current values.
+
+    This avoids `compute_masks`, in which each measurement would force a device sync.
+    """
     bindings = state.bindings(target)
     candidates = state.candidates(bindings)
     with _paddle.computing_on(bindings[0].weight):
@@ -104,7 +113,7 @@ def _follow_weights(state: ScheduleState, target: Pattern) -> None:
 
 
 def _loss_scale(state: ScheduleState, optimizer: Any) -> Tensor | None:
-    """The scale of the GradScaler that runs this update, if one does."""
+    """Return the loss scale of the GradScaler that runs this update, or None if there is none."""
     if not _paddle.is_scaled(optimizer):
         return None
     state.scaler = state.scaler or _paddle.active_scaler()

@@ -1,4 +1,4 @@
-"""Where a schedule starts from."""
+"""Starting a schedule: its entries and its first masks."""
 
 from __future__ import annotations
 
@@ -18,17 +18,20 @@ from .runner import ScheduleRunner
 def start_schedule(
     plan: Plan, updates: dict[Weight, MaskUpdate], runner: ScheduleRunner
 ) -> dict[Weight, ScheduleEntry[Binding]]:
-    """Each weight's place in a course. `updates` become the masks that the course starts from."""
-    found: dict[Weight, ScheduleEntry[Binding]] = {}
+    """Return a schedule entry for each planned weight, and put the first masks in `updates`.
+
+    If the schedule prunes nothing at step 0, a weight starts with its current mask, or a dense one.
+    """
+    entries: dict[Weight, ScheduleEntry[Binding]] = {}
     for pattern, weights in plan.groups:
-        target = copy.copy(pattern)  # two keys of a mapping may name one object
+        target = copy.copy(pattern)  # groups are told apart by identity, and may share a pattern
         for weight in weights:
             update, binding = updates[weight], weight.binding
             sparsity = 1 - count(update.mask) / prod(update.layout.shape)
-            found[weight] = ScheduleEntry(runner, len(found), target, sparsity, str(weight))
+            entries[weight] = ScheduleEntry(runner, len(entries), target, sparsity, str(weight))
             if runner.schedule.pattern_at(0, target) is None:
                 with _paddle.computing_on(weight.tensor):
                     mask = nonzero(binding.mask).clone() if binding else Dense().mask(weight.tensor)
-                present = binding and binding.current_pattern()
-                updates[weight] = MaskUpdate(update.layout, present or Dense(), mask, 1.0)
-    return found
+                current = binding and binding.current_pattern()
+                updates[weight] = MaskUpdate(update.layout, current or Dense(), mask, 1.0)
+    return entries

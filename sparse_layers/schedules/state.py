@@ -38,7 +38,7 @@ class ScheduleState:
         return ScheduleState, (), {"method": self.method, "step": self.step}
 
     def bindings(self, target: Pattern | None = None) -> list[Binding]:
-        """Return the members, or those with one target, in an order that every rank shares."""
+        """Return all bindings, or those with this `target`, in the same order on every rank."""
         members = sorted(self.members.values(), key=lambda binding: entry_of(binding).number)
         return [b for b in members if target is None or entry_of(b).target is target]
 
