@@ -157,7 +157,7 @@ def warm_momentum(model):
     return optimizer
 
 
-def working_scaler():
+def working_scaler(scale=1024.0, **options):
     """Paddle has the kernels on a CPU, and only its constructor turns the scaler off there."""
 
     class Place:
@@ -168,7 +168,9 @@ def working_scaler():
     tracer = type("Tracer", (), {"_expected_place": Place()})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "_dygraph_tracer", lambda: tracer)
-        scaler = paddle.amp.GradScaler(init_loss_scaling=1024.0, decr_every_n_nan_or_inf=99)
+        scaler = paddle.amp.GradScaler(
+            init_loss_scaling=scale, decr_every_n_nan_or_inf=99, **options
+        )
     assert scaler.is_enable()
     return scaler
 

@@ -23,7 +23,7 @@ from ..model.weights import Weight, list_layers, list_weights
 from ..optimizer import copy_to_master_weights
 from ..patterns import NM
 from ..patterns.base import checked_int
-from .flow import Axis, ChannelGraph
+from .graph import Axis, ChannelGraph
 from .search import find_permutation, kept_sum, plain_nm
 from .summary import LayerGain, Summary
 

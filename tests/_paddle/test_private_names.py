@@ -17,7 +17,7 @@ import sparse_layers as sl
 FEATURES = """
 model = paddle.nn.Linear(8, 8)
 optimizer = paddle.optimizer.SGD(parameters=model.parameters())
-with pytest.warns(sl.SparsityWarning, match="compile_cache.CompileSIRCache for dropping the prog"):
+with pytest.warns(sl.SparsityWarning, match="OpcodeExecutorCache for dropping the programs"):
     sl.sparsify(model, optimizer=optimizer)
 model(paddle.ones([1, 8])).sum().backward()
 optimizer.step()
@@ -61,7 +61,7 @@ def test_a_moved_module_breaks_only_the_feature_that_needs_it(tmp_path):
         "paddle.distributed.passes.pass_base",
         "paddle.distributed.fleet.utils.sequence_parallel_utils",
         "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2",
-        "paddle.jit.sot.symbolic.compile_cache",
+        "paddle.jit.sot.opcode_translator.executor.executor_cache",
     ]
 
     run_python("-c", WITHOUT + FEATURES, *moved, cwd=tmp_path)

@@ -150,13 +150,14 @@ def test_the_amp_recipe_keeps_the_zeros(level, dtype, entry):
     optimizer = warm_momentum(model)
     sl.sparsify(model, optimizer=optimizer)
     model, optimizer = paddle.amp.decorate(model, optimizer, level, dtype, master_weight=True)
-    scaler = working_scaler()
+    # Paddle turns a dynamic scaler off under bfloat16.
+    scaler = working_scaler(use_dynamic_loss_scaling=dtype == "float16")
     for _ in range(3):
         before = values(model.body.weight)
         with paddle.amp.auto_cast(level=level, dtype=dtype):
             loss = loss_of(model)
             scaled = scaler.scale(loss)
-        assert float(scaled) == pytest.approx(1024 * float(loss))
+        assert_close(scaled, 1024 * values(loss))
         scaled.backward()
         if entry == "step":
             scaler.step(optimizer)
