@@ -9,11 +9,14 @@ import paddle
 from paddle import Tensor, nn
 
 from . import _paddle
+from ._paddle import parallel
 from ._utils.interrupts import uninterrupted
 from .calibration import calibrate
 from .masks.update import Candidate, MaskUpdate, compute_masks, warn_of_empty_mask
 from .methods import BadScores, Method, MethodLike, as_method, solver_for
+from .model.existing import existing_support
 from .model.masking import apply_masks, attach_masks
+from .model.pitfalls import warn_of_pitfalls
 from .model.plan import Patterns, Plan, make_plan
 from .model.selectors import Selectors
 from .model.weights import Weight, list_layers
@@ -44,12 +47,14 @@ def sparsify(
 
     Args:
         model: Any `paddle.nn.Layer`.
-        pattern: `"n:m"`, a sparsity such as `0.9`, an `NM`, `Unstructured` or `Block`, or a mapping
-            from selectors to those. The first match wins; unmatched layers stay dense.
+        pattern: `"n:m"`, a sparsity such as `0.9`, an `NM`, `Unstructured` or `Block`,
+            `"existing"` for the zeros that each weight already has, or a mapping from selectors to
+            those. The first match wins; unmatched layers stay dense.
         include: Prune only these.
         exclude: Do not prune these. Wins over `include` and `force`.
         force: Prune these although they are left dense by default: depthwise convolutions,
-            convolutions with fewer than 4 input channels, and weights tied to an embedding.
+            convolutions with fewer than 4 input channels, weights tied to an embedding, and
+            small frozen weights with one output.
         optimizer: An optimizer to `decorate` in the same call.
         method: `"magnitude"` (the default without `data`), or a function from a weight to scores
             of the same shape, of which the highest are kept. With `data`: `"wanda"`,
@@ -76,6 +81,7 @@ def sparsify(
         check_optimizer(optimizer)
     plan = make_plan(list_layers(model), pattern, include, exclude, force)
     _check_schedule(schedule, data)
+    parallel.note_existing_wrappers(model)
     solver = solver_for(method, has_data=data is not None)
     updates = masks_for_plan(plan, as_method(None if solver else method))
     biases = calibrate(model, updates, solver, data) if solver else []
@@ -84,6 +90,7 @@ def sparsify(
     schedule_entries = start_schedule(plan, updates, runner) if runner else {}
     # After `start_schedule`, since a schedule may start from other masks.
     _warn_of_empty_masks(updates)
+    warn_of_pitfalls(plan)
     with uninterrupted():
         apply_masks(plan, updates, schedule_entries)
         for bias, values in biases:
@@ -91,6 +98,8 @@ def sparsify(
         if optimizer is not None:
             decorate(optimizer)
         copy_to_master_weights([*adjusted, *(bias for bias, _ in biases)])
+    if runner:
+        runner.state.limits()  # now, so that no training step has to count the masks
     if runner and optimizer is not None:
         runner.warn_if_no_optimizer()
     return model
@@ -119,14 +128,24 @@ def masks_for_plan(plan: Plan, method: Method) -> dict[Weight, MaskUpdate]:
     """Compute a mask for each weight in the plan; raise ValueError if no mask prunes anything."""
     updates: dict[Weight, MaskUpdate] = {}
     for pattern, weights in plan.groups:
-        candidates = [_candidate(weight, method) for weight in weights]
-        updates |= zip(weights, compute_masks(pattern, candidates))
+        if weights[0] in plan.existing:
+            updates[weights[0]] = _existing_mask(weights[0], pattern)
+        else:
+            candidates = [_candidate(weight, method) for weight in weights]
+            updates |= zip(weights, compute_masks(pattern, candidates))
     if all(bool(update.mask.all()) for update in updates.values()):
         raise ValueError(
             "sparsify would prune nothing: the sparsity is too low to remove one weight or block "
             f"from {next(iter(updates))} or any other layer"
         )
     return updates
+
+
+def _existing_mask(weight: Weight, pattern: Pattern) -> MaskUpdate:
+    """Return the update that masks a weight at exactly the zeros that it has."""
+    assert weight.main_use.layout is not None
+    with _paddle.computing_on(weight.tensor):
+        return MaskUpdate(weight.main_use.layout, pattern, existing_support(weight), 1.0)
 
 
 def _warn_of_empty_masks(updates: dict[Weight, MaskUpdate]) -> None:

@@ -1,3 +1,4 @@
+import json
 import os
 import resource
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sparse_layers import asp
+from sparse_layers.cli import main
 
 settings.register_profile(
     "repeatable",
@@ -30,6 +32,17 @@ pytest.register_assert_rewrite("helpers")
 def _seeded():
     paddle.seed(0)
     np.random.seed(0)
+
+
+@pytest.fixture
+def inspect(capsys):
+    def run(*arguments, as_json=True):
+        capsys.readouterr()
+        status = main(["inspect", *map(str, arguments), *(["--json"] if as_json else [])])
+        out, err = capsys.readouterr()
+        return status, err if status == 2 else json.loads(out) if as_json else out
+
+    return run
 
 
 @pytest.fixture

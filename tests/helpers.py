@@ -4,6 +4,8 @@ import os
 import platform
 import subprocess
 import sys
+import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -173,6 +175,34 @@ def working_scaler(scale=1024.0, **options):
         )
     assert scaler.is_enable()
     return scaler
+
+
+@contextmanager
+def tensor_views(enabled):
+    """Without views, the library takes on a CPU the branch that it takes on a GPU."""
+    before = paddle.get_flags("FLAGS_use_stride_kernel")
+    paddle.set_flags({"FLAGS_use_stride_kernel": enabled})
+    try:
+        yield
+    finally:
+        paddle.set_flags(before)
+
+
+@contextmanager
+def no_warning():
+    """Fail if the library warns in the block."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    assert [str(w.message) for w in caught if w.category.__name__ == "SparsityWarning"] == []
+
+
+def prune_by_hand(model, sparsity):
+    """Give each Linear zeros and no mask, by multiplying, so that half of them are -0.0."""
+    for layer in (s for s in model.sublayers(include_self=True) if isinstance(s, nn.Linear)):
+        weight = values(layer.weight)
+        layer.weight.set_value(weight * (np.abs(weight) > np.quantile(np.abs(weight), sparsity)))
+    return model
 
 
 def snapshot(model):

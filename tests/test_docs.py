@@ -21,10 +21,21 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
+def run_strictly(script, cwd):
+    """Run a script in a process where every warning of ours is an error."""
+    launcher = (
+        "import runpy, sys, warnings, sparse_layers as sl;"
+        f"sys.path.insert(0, {str(ROOT / 'examples')!r});"
+        "warnings.simplefilter('error', sl.SparsityWarning);"
+        f"runpy.run_path({str(script)!r}, run_name='__main__')"
+    )
+    return run_python("-c", launcher, cwd=cwd)
+
+
 def run_page(page, folder):
     # From a file, since `jit.save` reads the source of the layers that it traces.
     (folder / "page.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
-    return run_python("page.py", cwd=folder)
+    return run_strictly("page.py", cwd=folder)
 
 
 @pytest.mark.slow
@@ -53,6 +64,11 @@ def test_links_and_make_targets_exist(page):
     for link in re.findall(r"\]\(([\w/.-]+)[#)]", text):
         assert ((ROOT / page).parent / link).exists()
     assert set(re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE)) <= set(targets)
+
+
+@pytest.mark.slow
+def test_the_demo_raises_no_warning(tmp_path):
+    assert "all valid" in run_strictly(ROOT / "examples" / "digits.py", tmp_path)
 
 
 def test_the_api_page_lists_every_public_name():

@@ -198,7 +198,7 @@ def fails_on_the_head(weight):
         ({"include": nn.Linear(2, 2)}, ValueError, "not part of the model"),
         ({"include": []}, ValueError, "prune nothing"),
         ({"exclude": "*"}, ValueError, "prune nothing"),
-        ({"exclude": 3}, TypeError, "exclude takes names"),
+        ({"exclude": 3.5}, TypeError, "exclude takes names"),
         ({"method": "best"}, ValueError, 'method must be "magnitude"'),
         ({"method": lambda w: w.sum(axis=0)}, ValueError, r'"body".*shape \[16\], not \[8, 16\]'),
         ({"method": lambda w: w.log()}, ValueError, '"body".*NaN'),
@@ -255,10 +255,10 @@ def test_a_non_layer_is_refused(function):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: sl.NM(2.0, 4), "whole number"),
+        (lambda: sl.NM(2.5, 4), "whole number"),
         (lambda: sl.NM(2, 4, transposable="no"), "True or False"),
         (lambda: sl.Unstructured(0.5, allocation="even"), "allocation must be"),
-        (lambda: sl.Unstructured("0.5"), "must be a number"),
+        (lambda: sl.Unstructured("half"), "must be a number"),
         (lambda: sl.Block(0.5, 4), "two positive numbers"),
         (lambda: sl.Block(0.5, (0, 4)), "two positive numbers"),
         (lambda: sl.Block(50, (4, 4)), "write 0.5"),

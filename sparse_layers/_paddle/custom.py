@@ -17,11 +17,18 @@ framework = PrivateModule("paddle.base.framework", "the sparse CPU kernels")
 layer_helper = PrivateModule("paddle.base.layer_helper", "the sparse CPU kernels")
 
 OPTIONAL = "@OPTIONAL"  # ends the name of an input that may be None
+_VARIANT_FIELDS = ("cuda_version", "hip_version", "xpu_xre_version", "with_mkl", "cinn_version")
 
 
 def build_identity() -> tuple[str, ...]:
-    """Return Paddle's version, commit and CUDA version, which a compiled operator depends on."""
-    return (paddle.__version__, paddle.version.commit, str(paddle.version.cuda_version))
+    """Return what a compiled operator depends on: Paddle's version, variant and C++ ABI.
+
+    Wheels of one commit differ in their device, math library and ABI. Paddle does not report the
+    ABI, so its core library's size stands for that and for anything else that changes the build.
+    """
+    variant = [getattr(paddle.version, name, None) for name in _VARIANT_FIELDS]
+    size = core_library().stat().st_size
+    return tuple(map(str, (paddle.__version__, paddle.version.commit, *variant, size)))
 
 
 def header_folders() -> list[Path]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor, nn
 
+from .instances import paddle_frames
 from .private import PrivateModule
 
 _layers_module = PrivateModule(
@@ -107,3 +108,11 @@ def torch_style_linears() -> list[type]:
 def tensors_of(model: nn.Layer) -> list[Tensor]:
     """Return all parameters and buffers of a model."""
     return [*model.parameters(), *model.buffers()]
+
+
+def tensors_being_loaded() -> list[Tensor] | None:
+    """Return the tensors that a running `Layer.set_state_dict` fills; None outside such a call."""
+    for frame in paddle_frames():
+        if "matched_param_state" in frame.f_code.co_varnames:
+            return [tensor for tensor, _ in frame.f_locals.get("matched_param_state", ())]
+    return None

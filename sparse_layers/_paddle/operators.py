@@ -111,15 +111,18 @@ def within(block: Any) -> Iterator[Operator]:
     """Yield a block's operators, each followed by the operators of its branches and loops."""
     for operator in in_block(block):
         yield operator
-        op = operator.live
-        if not isinstance(block, framework.Block):
-            inner = op.blocks()
-        else:
-            numbers = [op._block_attr_id("sub_block")] if op.has_attr("sub_block") else []
-            numbers += op._blocks_attr_ids("blocks") if op.has_attr("blocks") else []
-            inner = map(block.program.block, numbers)
-        for nested in inner:
+        for nested in blocks_of(operator):
             yield from within(nested)
+
+
+def blocks_of(operator: Operator) -> list[Any]:
+    """Return the blocks of a live operator's branches or loop body."""
+    op = operator.live
+    if not isinstance(op, framework.Operator):
+        return list(op.blocks())
+    numbers = [op._block_attr_id("sub_block")] if op.has_attr("sub_block") else []
+    numbers += op._blocks_attr_ids("blocks") if op.has_attr("blocks") else []
+    return list(map(op.block.program.block, numbers))
 
 
 def from_pir(

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
-from .instances import live_instances
+from .instances import callers
 
 # `minimize` never calls `step`, and fleet's sharding calls neither.
 UPDATE_METHODS = ("step", "minimize", "_apply_optimize")
@@ -102,11 +101,6 @@ def _overflow_flags(optimizer: Any) -> list[Any]:
     return [flag for flag in found if flag is not None]
 
 
-def is_scaled(optimizer: Any) -> bool:
-    """Whether a GradScaler drives this optimizer's updates."""
-    return bool(_overflow_flags(optimizer))
-
-
 def was_skipped(optimizer: Any) -> bool:
     """Whether a GradScaler skipped the optimizer's last update because of an overflow.
 
@@ -115,14 +109,7 @@ def was_skipped(optimizer: Any) -> bool:
     return any(map(bool, _overflow_flags(optimizer)))
 
 
-def active_scaler() -> Any:
-    """Return an enabled GradScaler of this process, or None.
-
-    An optimizer has no reference to its scaler, so the garbage collector is used to find one.
-    """
-    return next((s for s in live_instances(paddle.amp.AmpScaler) if s.is_enable()), None)
-
-
-def scale_of(scaler: Any) -> Tensor:
-    """Return a GradScaler's current loss scale."""
-    return scaler._scale
+def running_loss_scale() -> Tensor | None:
+    """Return the loss scale of the GradScaler that has called the optimizer, if one has."""
+    scalers = callers("AmpScaler", "HybridParallelGradScaler")
+    return next((scaler._scale for scaler in scalers if scaler.is_enable()), None)

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, distributed, nn
 
-from .instances import live_instances
+from .instances import WeakRegistry, callers, search_heap
 from .optimizers import nested_optimizers
 from .private import PrivateModule, is_instance_of
 
@@ -38,6 +38,8 @@ _PARAMETER_ATTRIBUTES = {
     "GroupShardedOptimizerStage2": "_local_params",
 }
 _PLACEMENT_FLAGS = ("is_distributed", "split_axis", "no_sync", "expert")
+_WRAPPER_NAMES = ("DataParallel", "MetaParallelBase", "GroupShardedStage2")
+_wrappers: WeakRegistry[nn.Layer] = WeakRegistry()
 
 
 def has_peers() -> bool:
@@ -51,6 +53,21 @@ def is_wrapper(layer: nn.Layer) -> bool:
     A wrapper keeps the model in `_layers`, and holds process groups that cannot be copied.
     """
     return isinstance(layer, paddle.DataParallel) or is_instance_of(layer, "MetaParallelBase")
+
+
+def note_calling_wrappers() -> None:
+    """Remember any parallel wrapper that has led to this call, as one that is being built does."""
+    for wrapper in callers(*_WRAPPER_NAMES) if has_peers() else ():
+        _wrappers.add(wrapper)
+
+
+def note_existing_wrappers(model: nn.Layer) -> None:
+    """Remember the parallel wrappers that exist already. A layer has no link to its wrapper."""
+    if has_peers():
+        classes = paddle.DataParallel, _fleet_base.MetaParallelBase, _stage_2.GroupShardedStage2
+        for layer in (*model.sublayers(include_self=True), *search_heap(*classes)):
+            if isinstance(layer, classes):
+                _wrappers.add(layer)
 
 
 # Weights
@@ -75,8 +92,7 @@ def is_copied_across_stages(layer: nn.Layer, parent: nn.Layer) -> bool:
 def replica_groups() -> dict[int, list[Any]]:
     """Map the id of each wrapped Parameter to the process groups that hold equal copies of it."""
     found: dict[int, list[Any]] = {}
-    classes = paddle.DataParallel, _fleet_base.MetaParallelBase, _stage_2.GroupShardedStage2
-    for wrapper in live_instances(*classes):
+    for wrapper in _wrappers.alive():
         for weight in wrapper.parameters():
             if not getattr(weight, "no_sync", False):
                 groups = _replica_groups_of(wrapper, weight)
@@ -104,18 +120,23 @@ def _replica_groups_of(wrapper: Any, weight: Tensor) -> list[Any]:
 # Optimizers
 
 
-def sharded_around(optimizer: Any) -> list[Any]:
+def sharded_around(optimizer: Any, in_step: bool) -> list[Any]:
     """Return the sharded optimizers that have the same innermost optimizer as `optimizer`.
 
-    An optimizer has no reference to its wrappers, so the garbage collector is used to find them.
+    An optimizer has no reference to its wrappers. In a training step they are among its callers,
+    and at other times the heap is searched for them.
     """
-    innermost = nested_optimizers(optimizer)[-1]
-    found = live_instances(
-        _stage_1.DygraphShardingOptimizer,
-        _stage_1.DygraphShardingOptimizerV2,
-        _stage_2_optimizer.GroupShardedOptimizerStage2,
-    )
-    return [s for s in found if nested_optimizers(s)[-1] is innermost]
+    nested = nested_optimizers(optimizer)
+    found = [one for one in nested if is_instance_of(one, *_PARAMETER_ATTRIBUTES)]
+    if not found and in_step:
+        found = callers(*_PARAMETER_ATTRIBUTES)
+    elif not found:
+        found = search_heap(
+            _stage_1.DygraphShardingOptimizer,
+            _stage_1.DygraphShardingOptimizerV2,
+            _stage_2_optimizer.GroupShardedOptimizerStage2,
+        )
+    return [sharded for sharded in found if nested_optimizers(sharded)[-1] is nested[-1]]
 
 
 def unsharded_parameters(sharded: Any) -> list[Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, static
 
-from .instances import live_instances
+from .instances import search_heap
 from .operators import PIR_SOURCES, Operator, framework, pir, within
 from .private import PrivateModule
 from .tensors import alias
@@ -28,12 +28,16 @@ def program_of(variable: Any) -> Any:
 
 def live_programs() -> list[Any]:
     """Return all live old-IR programs, including the clones that `paddle.Model` makes."""
-    return live_instances(framework.Program)
+    return search_heap(framework.Program)
 
 
 def parameters(program: Any) -> dict[str, Any]:
     """Return the program's parameters by name, in the order of their creation."""
     found = program.global_block().all_parameters()
+    if not found and not _is_pir(program):
+        # In a program from `load_inference_model`, parameters are plain persistable variables.
+        stored_variables = (v for v in program.list_vars() if v.persistable)
+        found = [v for v in stored_variables if v.type.name in ("LOD_TENSOR", "DENSE_TENSOR")]
     return {p.name: p for p in (reversed(found) if _is_pir(program) else found)}
 
 

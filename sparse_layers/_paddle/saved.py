@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -24,8 +24,22 @@ proto = PrivateModule("paddle.base.proto.framework_pb2", "reading saved programs
 
 PIR, OLD_IR, PARAMS, INFO = ".json", ".pdmodel", ".pdiparams", ".pdiparams.info"
 # NumPy dtypes by Paddle's dtype number. bfloat16 and the two float8 types are read as raw bits.
-_DTYPES = {0: "?", 1: "<i2", 2: "<i4", 3: "<i8", 4: "<f2", 5: "<f4", 6: "<f8", 20: "u1", 21: "i1"}
-_DTYPES |= {22: "<u2", 23: "<c8", 24: "<c16", 32: "u1", 33: "u1"}
+_DTYPES: dict[int, Any] = {
+    0: "?",
+    1: "<i2",
+    2: "<i4",
+    3: "<i8",
+    4: "<f2",
+    5: "<f4",
+    6: "<f8",
+    20: "u1",
+    21: "i1",
+}
+_DTYPES |= {22: "<u2", 23: "<c8", 24: "<c16"}
+_DTYPES |= {
+    n: np.dtype("u1", metadata={"name": f"float8_{kind}"})
+    for n, kind in ((32, "e4m3fn"), (33, "e5m2"))
+}
 _DENSE_TENSOR = 7
 # PIR's inputs have no names. These are the old IR's names, for operators that may read a weight.
 _SLOTS = {
@@ -41,7 +55,7 @@ class Program:
     """A saved program: its operators in execution order, and its stored tensors by value key."""
 
     operators: list[Operator]
-    tensors: dict[str, NDArray[Any]]
+    tensors: Mapping[str, NDArray[Any]]
 
 
 def prefix_of(path: Path) -> Path:
@@ -87,7 +101,7 @@ def drop_origins(prefix: Path) -> None:
     if path.exists():
         try:
             program = proto.ProgramDesc.FromString(path.read_bytes())
-        except ImportError:
+        except (ImportError, MemoryError):
             raise
         except Exception as error:
             raise ValueError(f'"{path}" is truncated') from error
@@ -106,17 +120,18 @@ def read(path: Path) -> Program:
     data = path.read_bytes()
     try:
         operators, shapes = _read_pir(data) if path.suffix == PIR else _read_old_ir(data)
-    except ImportError:
+    except (ImportError, MemoryError):
         raise
     except Exception as error:
         raise ValueError(f'"{path}" is truncated, or is not a Paddle program: {error!r}') from None
     if not shapes:
         return Program(operators, {})
     params = with_suffix(prefix_of(path), PARAMS)
-    data = params.read_bytes()
+    # Mapped, so that the system pages the weights in as they are read. An empty file cannot be.
+    view = np.memmap(params, mode="r").data if params.stat().st_size else memoryview(b"")
     try:
-        arrays = list(_read_tensors(data))
-    except ImportError:
+        arrays = list(_read_tensors(view))
+    except (ImportError, MemoryError):
         raise
     except Exception as error:
         raise ValueError(f'"{params}" is truncated or damaged: {error}') from None
@@ -130,18 +145,20 @@ def read(path: Path) -> Program:
     return Program(operators, tensors)
 
 
-def is_cut_short(params: Path) -> bool:
-    """Whether a `.pdiparams` file is truncated in the middle of a tensor, or is malformed."""
-    try:
-        list(_read_tensors(params.read_bytes() if params.exists() else b""))
-    except (ValueError, struct.error):
-        return True
-    except KeyError:
-        pass  # a dtype that is newer than this reader
-    return False
+def narrow_scale_factors(path: Path) -> None:
+    """Rewrite a PIR program so that its interpolations' scale factors are float32.
+
+    Paddle 3.3 stores them as float64, which `paddle2onnx` refuses.
+    """
+    if path.suffix == PIR:
+        document = json.loads(path.read_bytes())
+        for op in (op for op in _pir_operators(document["program"]) if op["#"].endswith("_interp")):
+            for factor in (f for item in op["A"] if item["N"] == "scale" for f in item["AT"]["D"]):
+                factor["#"] = "0.a_f32"
+        path.write_bytes(json.dumps(document).encode())
 
 
-def _read_tensors(data: bytes) -> Iterator[NDArray[Any]]:
+def _read_tensors(data: memoryview) -> Iterator[NDArray[Any]]:
     """Yield each tensor in the bytes of a `.pdiparams` file as a NumPy array, without copying."""
     offset = 0
     while offset < len(data):
@@ -149,7 +166,7 @@ def _read_tensors(data: bytes) -> Iterator[NDArray[Any]]:
         if levels or length < 0:
             raise ValueError("a tensor's header is malformed")
         offset += 20 + length
-        header = proto.VarType.TensorDesc.FromString(data[offset - length : offset])
+        header = proto.VarType.TensorDesc.FromString(bytes(data[offset - length : offset]))
         dtype, size = np.dtype(_DTYPES[header.data_type]), prod(header.dims)
         if not 0 <= size * dtype.itemsize <= len(data) - offset:
             raise ValueError(f"a tensor of shape {list(header.dims)} runs past its end")

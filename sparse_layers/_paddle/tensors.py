@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from math import prod
 from typing import Any
 
@@ -20,6 +20,7 @@ core = PrivateModule("paddle.base.core", "masking weights")
 framework = PrivateModule("paddle.base.framework", "masking weights")
 dygraph = PrivateModule("paddle.base.dygraph.base", "pruning static programs")
 
+_CPU = paddle.CPUPlace()
 _NUMPY_DTYPES = {
     paddle.bool: "bool",
     paddle.bfloat16: "uint16",
@@ -29,21 +30,40 @@ _NUMPY_DTYPES = {
 }
 
 
+def local_values(tensor: Tensor) -> Tensor:
+    """Return this rank's values of a distributed tensor, without a copy; any other tensor as is.
+
+    An operator that meets a distributed tensor makes its other inputs distributed too, in place.
+    """
+    return tensor._local_value() if _is_distributed(tensor) else tensor
+
+
+def _is_distributed(tensor: object) -> bool:
+    """Whether `tensor` is an eager tensor on an auto-parallel process mesh."""
+    return isinstance(tensor, core.eager.Tensor) and tensor.is_dist()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether `tensor` is a distributed tensor of which each rank holds only a slice."""
+    return _is_distributed(tensor) and any(part.is_shard() for part in tensor.placements)
+
+
 def alias(tensor: Tensor) -> Tensor:
     """Return a tensor that shares memory with `tensor`, and whose writes autograd does not see.
 
     `detach()` shares the version counter, so a write through it would fail the backward pass of
     a layer that is called twice.
     """
-    other = Tensor()
-    other.get_tensor()._share_data_with(tensor.get_tensor())
+    # Not `Tensor()`, which leaks a list at every call on Paddle 3.
+    other = _C_ops.empty([0], paddle.float32, _CPU)
+    replace_memory(other, local_values(tensor))
     return other
 
 
 def copy_beside(values: Any, tensor: Tensor) -> Tensor:
     """Copy an array or a tensor to the device of `tensor`."""
     if isinstance(values, Tensor):
-        return values.detach()._copy_to(tensor.place, True)
+        return local_values(values).detach()._copy_to(tensor.place, True)
     return paddle.to_tensor(values, place=tensor.place)
 
 
@@ -70,7 +90,7 @@ def host_array(tensor: Tensor) -> NDArray[Any]:
 
     For a CPU tensor, the array may share the tensor's memory.
     """
-    dtype = _NUMPY_DTYPES.get(tensor.dtype)
+    tensor, dtype = local_values(tensor), _NUMPY_DTYPES.get(tensor.dtype)
     if dtype and 0 not in tensor.shape and tensor.place.is_cpu_place() and tensor.is_contiguous():
         memory = host_memory(tensor)
         memory.owner = alias(tensor)
@@ -96,13 +116,22 @@ def is_eager(variable: object) -> bool:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Whether `tensor` holds one plain array: not lazy, released, sparse or distributed."""
-    return tensor._is_initialized() and tensor.is_dense()
+    """Whether this rank holds `tensor` as one plain array: not lazy, freed, sparse or sharded."""
+    local = local_values(tensor)
+    return local._is_initialized() and local.is_dense() and not is_sharded(tensor)
 
 
 def has_views() -> bool:
     """Whether `Tensor.view` works. `FLAGS_use_stride_kernel` can turn it off."""
     return core.globals()["FLAGS_use_stride_kernel"]
+
+
+def takes_cpu_paths(tensor: Tensor) -> bool:
+    """Whether to use the code that is tuned for a CPU, and not that for an accelerator.
+
+    The CPU code needs views, so `FLAGS_use_stride_kernel=0` runs the other branch on a CPU.
+    """
+    return tensor.place.is_cpu_place() and has_views()
 
 
 def as_buffer(values: Tensor, name: str) -> Tensor:
@@ -113,8 +142,23 @@ def as_buffer(values: Tensor, name: str) -> Tensor:
     buffer = framework.EagerParamBase(
         values.shape, values.dtype, name=paddle.utils.unique_name.generate(name), trainable=False
     )
-    buffer.get_tensor()._share_data_with(values.get_tensor())
+    replace_memory(buffer, values)
     return buffer
+
+
+def local_copies(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
+    """Return an ordinary copy of each replicated distributed tensor, by the original's id."""
+    copies = {}
+    for tensor in tensors:
+        if _is_distributed(tensor) and has_values(tensor):
+            copies[id(tensor)] = as_buffer(alias(tensor).clone(), tensor.name)
+            copies[id(tensor)].stop_gradient = tensor.stop_gradient
+    return copies
+
+
+def replace_memory(tensor: Tensor, values: Tensor) -> None:
+    """Make `tensor`, and every other handle to it, use the memory and strides of `values`."""
+    tensor.get_tensor()._share_data_with(values.get_tensor())
 
 
 def add_gradient_hook(weight: Tensor, hook: Callable[[Tensor], Tensor]) -> int:
@@ -149,9 +193,35 @@ def computing_on(tensor: Tensor) -> Iterator[None]:
 
     Not for forward passes: the current device is process-wide, so threads would race on it.
     """
-    on_other_device = not tensor.place._equals(framework._current_expected_place())
-    device = framework._dygraph_place_guard(tensor.place) if on_other_device else nullcontext()
-    with device, paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+    with on_device_of(tensor), paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+        yield
+
+
+def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Return a context in which the device of `tensor` is the current one, for all threads."""
+    is_current = tensor.place._equals(framework._current_expected_place())
+    return nullcontext() if is_current else framework._dygraph_place_guard(tensor.place)
+
+
+def adopt_current_device() -> None:
+    """Move a new thread from device 0 to the current device, before its first operator."""
+    paddle.in_dynamic_mode()  # on 2.6 this gives the thread the tracer, and with it the device
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Make a GPU multiply in full float32. By default it may keep only 10 bits of mantissa."""
+    with ExitStack() as restore:
+        for library in ("cublas", "cudnn"):
+            # Paddle 2.6 has a switch for each library, later versions a flag, and CPU builds none.
+            with suppress(ImportError):
+                switch = getattr(core, f"set_{library}_switch")
+                restore.callback(switch, getattr(core, f"get_{library}_switch")())
+                switch(False)
+            with suppress(ValueError):
+                flag = f"FLAGS_{library}_allow_tf32"
+                restore.callback(paddle.set_flags, paddle.get_flags(flag))
+                paddle.set_flags({flag: False})
         yield
 
 

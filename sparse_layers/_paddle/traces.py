@@ -9,7 +9,17 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from .operators import Operator, Value, framework, is_value, key_of, value_of, within
+from .operators import (
+    Operator,
+    Value,
+    blocks_of,
+    framework,
+    in_block,
+    is_value,
+    key_of,
+    value_of,
+    within,
+)
 from .tracing import cleaning_up_failed_trace
 
 
@@ -51,3 +61,13 @@ def trace(model: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tra
         stored = {key_of(value): tensor.name for tensor, value in zip(*traced.parameters)}
     # Keep the program alive: freeing it frees the Paddle objects that the operators refer to.
     return Trace(list(within(program.global_block())), stored, results, program)
+
+
+def values_needed(traced: Trace) -> set[Hashable]:
+    """Return the key of each value that the results depend on. An input's key is its name."""
+    needed = {value.key for value in traced.results}
+    for operator in reversed(in_block(traced.program.global_block())):
+        if not needed.isdisjoint(value.key for value in operator.outputs):
+            nested = (inner for block in blocks_of(operator) for inner in within(block))
+            needed.update(value.key for op in (operator, *nested) for value in op.operands())
+    return needed

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import sys
@@ -14,9 +13,10 @@ from typing import Any, TypeVar, cast
 import paddle
 from paddle import Tensor, nn
 
-from .instances import live_instances
+from .instances import search_heap
 from .layers import tensors_of
 from .private import PrivateModule, is_instance_of
+from .tensors import local_copies
 
 core = PrivateModule("paddle.base.core", "masking weights")
 dygraph = PrivateModule("paddle.base.dygraph.base", "masking weights")
@@ -87,15 +87,18 @@ def hidden_from_sot(function: F) -> F:
     return cast(F, wrapper)
 
 
-def untraced_copy(model: nn.Layer) -> nn.Layer:
+def untraced_copy(model: nn.Layer, deep_copy: Callable[[Any, dict[int, Any]], Any]) -> nn.Layer:
     """Return a deep copy of `model` that runs eagerly, even if `to_static` converted the model.
 
     A plain `deepcopy` shares the original's cached programs on Paddle 3, and undoes the original's
     tracing on 2.6.
     """
     attributes = (v for layer in model.sublayers(include_self=True) for v in vars(layer).values())
-    left_out = {id(value): None for value in attributes if is_instance_of(value, "StaticFunction")}
-    copied = copy.deepcopy(model, left_out)
+    left_out: dict[int, Any] = {
+        id(value): None for value in attributes if is_instance_of(value, "StaticFunction")
+    }
+    # Paddle cannot save a program whose parameters are distributed.
+    copied = deep_copy(model, left_out | local_copies(tensors_of(model)))
     # Paddle gives copies longer names, which would make a saved program larger.
     for tensor, source in zip(tensors_of(copied), tensors_of(model)):
         tensor.name = source.name
@@ -110,11 +113,16 @@ def untraced_copy(model: nn.Layer) -> nn.Layer:
     return copied
 
 
-def forget_traces(weights: Iterable[Tensor]) -> None:
-    """Drop cached `to_static` programs that use `weights`, so that the next call traces again."""
+def forget_traces(weights: Iterable[Tensor], layers: Iterable[nn.Layer]) -> None:
+    """Drop cached `to_static` programs that use `weights`, so that the next call traces again.
+
+    `layers` are the layers around the weights, whose caches are found even after `gc.freeze()`.
+    """
     ids = {id(weight) for weight in weights}
-    # Search every cache: a model has no reference to a traced parent or function that calls it.
-    for cache in live_instances(translator.ProgramCache):
+    methods = (method for layer in layers for method in (layer.forward, *vars(layer).values()))
+    own = [method._program_cache for method in methods if is_instance_of(method, "StaticFunction")]
+    # A model has no reference to a traced parent or function that calls it.
+    for cache in (*own, *search_heap(translator.ProgramCache)):
         if any(
             id(tensor) in ids
             for program in cache.concrete_programs()

@@ -28,7 +28,14 @@ def as_target(path: PathLike) -> Path:
     target = as_path(path)
     if target.is_dir() or target.name in ("", "..") or os.fspath(path).endswith(("/", os.sep)):
         raise IsADirectoryError(f'"{path}" is a folder; add a name for the file')
+    _check_replaceable(target)
     return target
+
+
+def _check_replaceable(target: Path) -> None:
+    """Raise OSError if `target` exists but is no regular file, so a rename would destroy it."""
+    if target.exists() and not target.is_file():
+        raise OSError(f'"{target}" is a folder, pipe or device; give the name of a regular file')
 
 
 @contextmanager
@@ -47,6 +54,7 @@ def publish(finished: dict[Path, Path]) -> None:
     link, the file that it points to is replaced.
     """
     for source, target in finished.items():
+        _check_replaceable(target)
         with source.open("r+b") as file:
             os.fsync(file.fileno())
         # Some writers make their files private. A new file has the umask's default permissions.

@@ -9,6 +9,8 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from .. import _paddle
+
 FLOAT_DTYPES = (paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64)
 
 
@@ -16,6 +18,7 @@ def widened(tensor: Tensor) -> Tensor:
     """Return `tensor` as float32, or as float64 where float32 could round it."""
     wide = tensor.dtype in (paddle.float64, paddle.int32, paddle.int64)
     dtype = paddle.float64 if wide else paddle.float32
+    tensor = _paddle.local_values(tensor)
     return tensor if tensor.dtype == dtype else tensor.astype(dtype)
 
 
@@ -45,20 +48,32 @@ def nonzero(tensor: Tensor) -> Tensor:
 
 def count(flags: Tensor) -> int:
     """Return the number of true values in a bool tensor."""
+    return int(count_on_device(flags))
+
+
+def count_on_device(flags: Tensor) -> Tensor:
+    """Return the number of true values as a tensor, without a device sync."""
     # In batches, since Paddle sums bools by way of an int64 copy.
-    return sum(int(part.sum()) for part in batches(flags.reshape([-1])))
+    counts = [part.sum() for part in batches(flags.reshape([-1]))] or [flags.sum()]
+    return sum(counts[1:], counts[0])
 
 
 def is_finite(tensor: Tensor) -> bool:
     return bool(widened(tensor).isfinite().all())
 
 
-def batches(tensor: Tensor, values: int = 2**19) -> list[Tensor]:
-    """Split `tensor` along axis 0 into pieces of about `values` elements.
+def batch_size(tensor: Tensor) -> int:
+    """Return how many values of `tensor` to process at a time.
 
-    Small pieces keep their temporaries in the CPU cache.
+    On a CPU, small pieces keep their temporaries in the cache. An accelerator pays for each
+    operator that is launched, so there the pieces only bound the working memory.
     """
-    rows = max(1, values // prod(tensor.shape[1:]))
+    return 2**19 if _paddle.takes_cpu_paths(tensor) else 2**26
+
+
+def batches(tensor: Tensor, values: int | None = None) -> list[Tensor]:
+    """Split `tensor` along axis 0 into pieces of about `values` elements, or `batch_size`."""
+    rows = max(1, (values or batch_size(tensor)) // prod(tensor.shape[1:]))
     return [tensor[start : start + rows] for start in range(0, tensor.shape[0], rows)]
 
 

@@ -7,8 +7,8 @@ from enum import Enum
 
 from paddle import Tensor
 
+from .._utils.arguments import checked_int
 from ..patterns import NM
-from ..patterns.base import checked_int
 from ..patterns.tiles import from_tiles, to_tiles
 from ..patterns.transposable import greedy_masks
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from paddle import Tensor, nn
 
 from .. import _paddle
+from .._paddle import parallel
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import widened
 from ..masks.distributed import Replicas
@@ -17,8 +18,9 @@ from ..masks.update import MaskUpdate
 from ..methods import as_method
 from ..model.layer_types import is_linear, registered_names
 from ..model.masking import apply_masks
+from ..model.pitfalls import warn_of_pitfalls
 from ..model.plan import Plan, plan_for
-from ..model.selectors import picked_by
+from ..model.selectors import Selection
 from ..model.weights import NamedLayer, Weight, list_layers, list_weights
 from ..patterns import Unstructured
 from ..patterns.layout import Layout
@@ -53,8 +55,9 @@ def supported_weights(model: nn.Layer) -> SupportedWeights:
             functions[weight] = function
         elif not (name or _is_supported(weight)):
             skipped[weight] = _UNSUPPORTED
+    selection = Selection(named_layers, weights)
     for name in registry.excluded_names():
-        picked = _excluded_by(name, named_layers, weights)
+        picked = _excluded_by(name, named_layers, weights, selection)
         if picked is None:
             unmatched.append(name)
         skipped |= dict.fromkeys(picked or (), "excluded")
@@ -90,11 +93,11 @@ def _is_supported(weight: Weight) -> bool:
 
 
 def _excluded_by(
-    name: str, named_layers: list[NamedLayer], weights: list[Weight]
+    name: str, named_layers: list[NamedLayer], weights: list[Weight], selection: Selection
 ) -> set[Weight] | None:
     """Return the weights that one excluded name selects, or None if the name matches nothing."""
     layers = [named.layer for named in named_layers if named.layer.full_name() == name]
-    picks = [picked_by(selector, named_layers, weights) for selector in (name, *layers)]
+    picks = [selection.picked_by(selector) for selector in (name, *layers)]
     if any(registry.names_parameter(name, p.name) for p in named_layers[0].layer.parameters()):
         picks.append({w for w in weights if registry.names_parameter(name, w.tensor.name)})
     found = [picked for picked in picks if picked is not None]
@@ -104,6 +107,7 @@ def _excluded_by(
 def prune_layers(model: nn.Layer, request: PruneRequest) -> dict[str, NDArray[Any]]:
     """Prune an eager model in place, and return the masks by generated weight name."""
     pattern, found = request.pattern, supported_weights(model)
+    parallel.note_existing_wrappers(model)
     # A user's function may accept any shape, so plan its weights with an unstructured pattern.
     rules = [(set(found.functions), Unstructured(0.5)), (set(found.weights), pattern)]
     # ASP leaves a convolution dense only if it has fewer than m inputs.
@@ -118,6 +122,7 @@ def prune_layers(model: nn.Layer, request: PruneRequest) -> dict[str, NDArray[An
         {w: f for w, f in found.functions.items() if w in planned}, request
     )
     registry.warn_of_unmatched(found.unmatched)
+    warn_of_pitfalls(plan)
 
     masks = {
         weight.tensor.name: returned_mask(weight.tensor, updates.get(weight))

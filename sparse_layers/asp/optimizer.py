@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import paddle
-from paddle import static
+from paddle import nn, static
 
 from .. import _paddle
 from .. import optimizer as core
@@ -46,6 +46,9 @@ def decorate(optimizer: Optimizer) -> Optimizer:
     state = vars(optimizer)[_STATE_ATTRIBUTE] = _State(optimizer)
     if _paddle.is_optimizer(optimizer):
         core.decorate(optimizer)
+        if paddle.in_dynamic_mode():
+            state.models()  # now, so that no training step has to search
+        core.wrap_method(optimizer, "sharded_state_dict", _sharded_state_dict, state)
         for name in _paddle.UPDATE_METHODS:
             core.wrap_method(optimizer, name, _update, state)
         core.wrap_method(optimizer, "state_dict", _state_dict, state)
@@ -60,13 +63,25 @@ class _State:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
-        self.has_updated = False
+        self.has_updated = self.omits_masks = False
+        self._models: _paddle.WeakRegistry[nn.Layer] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_models": None}  # a copy of the optimizer belongs to other layers
+
+    def models(self) -> list[nn.Layer]:
+        """Return the models of the optimizer's parameters, which the first call searches for."""
+        if self._models is None:
+            self._models = _paddle.WeakRegistry()
+            for model in resuming.models_holding(core.parameters_of(self.optimizer)):
+                self._models.add(model)
+        return self._models.alive()
 
 
 def _update(state: _State, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run an optimizer update. Before the first eager one, mask weights that are already N:M."""
     if not state.has_updated and paddle.in_dynamic_mode():
-        resuming.adopt_zeros(core.parameters_of(state.optimizer))
+        resuming.adopt_zeros(core.parameters_of(state.optimizer, in_step=True), state.models())
         state.has_updated = True
     return method(*args, **kwargs)
 
@@ -94,7 +109,7 @@ def _minimize(
 def _state_dict(state: _State, method: Any, /) -> dict[str, Any]:
     """Return the optimizer's state dict, with each weight's mask added under ASP's key."""
     saved = dict(method())
-    for parameter in core.parameters_of(state.optimizer):
+    for parameter in () if state.omits_masks else core.parameters_of(state.optimizer):
         if binding := binding_of(parameter):
             mask = binding.mask.clone().astype(parameter.dtype)
             mask.name = mask_key(parameter.name)
@@ -102,10 +117,22 @@ def _state_dict(state: _State, method: Any, /) -> dict[str, Any]:
     return saved
 
 
+def _sharded_state_dict(state: _State, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Return the sharded state without ASP's keys, which Paddle cannot parse.
+
+    The masks are in the model's sharded state dict.
+    """
+    state.omits_masks = True
+    try:
+        return method(*args, **kwargs)
+    finally:
+        state.omits_masks = False
+
+
 def _set_state_dict(state: _State, method: Any, /, state_dict: Mapping[str, Any]) -> Any:
     """Load an optimizer's state dict, and apply the masks in it to the optimizer's weights."""
     state_dict = {key: _paddle.untagged(value) for key, value in state_dict.items()}
-    updates = resuming.saved_masks(core.parameters_of(state.optimizer), state_dict)
+    updates = resuming.saved_masks(core.parameters_of(state.optimizer), state.models(), state_dict)
     result = method({k: v for k, v in state_dict.items() if not is_mask_key(k)})
     resuming.install(updates)
     return result

@@ -10,6 +10,7 @@ from paddle import nn
 
 from .. import _paddle
 from .._paddle import programs
+from .._utils.arguments import as_keyword, checked_flag, checked_int
 from .algorithms import MaskAlgo
 from .dynamic import prune_layers
 from .graph import excluded_in, program_using
@@ -46,9 +47,15 @@ def prune_model(
         >>> optimizer = asp.decorate(optimizer)
         >>> masks = asp.prune_model(model)
     """
-    if not isinstance(mask_algo, str) or mask_algo not in _ALGORITHMS:
+    algorithm = as_keyword(mask_algo)
+    if not isinstance(algorithm, str) or algorithm not in _ALGORITHMS:
         raise ValueError(f"mask_algo must be one of {list(_ALGORITHMS)}, got {mask_algo!r}")
-    request = PruneRequest(n, m, _ALGORITHMS[mask_algo], with_mask)
+    request = PruneRequest(
+        checked_int(n, "n"),
+        checked_int(m, "m"),
+        _ALGORITHMS[algorithm],
+        checked_flag(with_mask, "with_mask") if isinstance(with_mask, str) else with_mask,
+    )
     if programs.is_program(model):
         return prune_program(model, request, excluded_in(model, {}, excluded_names(model)))
     if not isinstance(model, nn.Layer):

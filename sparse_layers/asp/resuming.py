@@ -10,6 +10,7 @@ import numpy as np
 from paddle import Tensor, nn
 
 from .. import _paddle
+from .._utils.arrays import support_of
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import exceeds, magnitude, nonzero
 from .._utils.warnings import warn
@@ -25,9 +26,12 @@ from .dynamic import UNMASKED, supported_weights
 from .registry import is_mask_key, mask_key
 
 _DEFAULT_PATTERN = NM(2, 4)
+_FROZEN_AT_START = 1000  # Python 3.12 freezes a few hundred objects of its own
 
 
-def saved_masks(parameters: list[Tensor], state: Mapping[str, Any]) -> dict[Weight, MaskUpdate]:
+def saved_masks(
+    parameters: list[Tensor], models: list[nn.Layer], state: Mapping[str, Any]
+) -> dict[Weight, MaskUpdate]:
     """Return validated updates for the masks that an optimizer state dict has for `parameters`.
 
     No weight or mask is changed.
@@ -35,7 +39,7 @@ def saved_masks(parameters: list[Tensor], state: Mapping[str, Any]) -> dict[Weig
     keys = {key for key in state if is_mask_key(key)}
     if not keys:
         return {}
-    weights = _prunable_weights(parameters)
+    weights = _prunable_weights(parameters, [*models, *models_holding(parameters)])
     missing = [w.tensor.name for w in weights if mask_key(w.tensor.name) not in keys]
     if missing and (unknown := keys - {mask_key(parameter.name) for parameter in parameters}):
         raise ValueError(
@@ -62,7 +66,9 @@ def _validated_mask(key: str, mask: Any, weight: Tensor) -> Tensor:
     if not isinstance(mask, (Tensor, np.ndarray)) or list(mask.shape) != shape:
         got = list(mask.shape) if hasattr(mask, "shape") else type(mask).__name__
         raise ValueError(f'"{key}" must be a mask of shape {shape}, got {got}')
-    return _paddle.copy_beside(nonzero(mask) if isinstance(mask, Tensor) else mask != 0, weight)
+    return _paddle.copy_beside(
+        nonzero(mask) if isinstance(mask, Tensor) else support_of(mask), weight
+    )
 
 
 def _drop_conflicting_updates(updates: dict[Weight, MaskUpdate]) -> dict[Weight, MaskUpdate]:
@@ -95,14 +101,14 @@ def install(updates: dict[Weight, MaskUpdate]) -> None:
             apply_masks(Plan([(_DEFAULT_PATTERN, list(updates))]), updates)
 
 
-def adopt_zeros(parameters: list[Tensor]) -> None:
+def adopt_zeros(parameters: list[Tensor], models: list[nn.Layer]) -> None:
     """Mask, with a warning, the unmasked weights whose zeros already form an N:M pattern.
 
     Such weights usually come from a pruned checkpoint.
     """
     candidates = [p for p in parameters if _has_unmasked_zeros(p)]
     updates = {}
-    for weight in _prunable_weights(candidates):
+    for weight in _prunable_weights(candidates, models):
         if (layout := weight.main_use.layout) and (pattern := _detect_pattern(weight)):
             updates[weight] = MaskUpdate(
                 layout, pattern, nonzero(weight.tensor), None, is_external=True
@@ -141,28 +147,32 @@ def _detect_pattern(weight: Weight) -> NM | None:
     return pattern if isinstance(pattern, NM) and not pattern.obstacle(layout) else None
 
 
-def _prunable_weights(parameters: list[Tensor]) -> list[Weight]:
-    """Return the weights among `parameters` that ASP would prune or that already have a mask.
+def models_holding(parameters: list[Tensor]) -> list[nn.Layer]:
+    """Return the outermost layers that hold any of `parameters`.
 
-    A Parameter has no reference to its layer, so the garbage collector is used to find the models.
+    A Parameter has no reference to its layer, so this searches the heap.
     """
+    ids = set(map(id, parameters))
+    layers = [layer for layer in _paddle.search_heap(nn.Layer) if _paddle.is_built(layer)]
+    child_ids = {id(child) for layer in layers for _, child in _paddle.children(layer)}
+    roots = (layer for layer in layers if id(layer) not in child_ids)
+    return [root for root in roots if not ids.isdisjoint(map(id, root.parameters()))]
+
+
+def _prunable_weights(parameters: list[Tensor], models: list[nn.Layer]) -> list[Weight]:
+    """Return the weights among `parameters` that ASP would prune or that already have a mask."""
     if not parameters:
         return []
-    ids = set(map(id, parameters))
-    layers = [layer for layer in _paddle.live_instances(nn.Layer) if _paddle.is_built(layer)]
-    child_ids = {id(child) for layer in layers for _, child in _paddle.children(layer)}
-    ids_by_root = {
-        root: ids.intersection(map(id, root.parameters()))
-        for root in layers
-        if id(root) not in child_ids
-    }
-    if ids != set().union(*ids_by_root.values()) and gc.get_freeze_count():
+    held = {id(parameter) for model in models for parameter in model.parameters()}
+    if not held.issuperset(map(id, parameters)) and gc.get_freeze_count() > _FROZEN_AT_START:
         warn(
             "gc.freeze() hides the model from its optimizer, so masks cannot be restored; call "
-            "asp.prune_model after loading the weights"
+            "asp.decorate before gc.freeze(), or asp.prune_model after loading the weights"
         )
-    models = [supported_weights(root) for root, root_ids in ids_by_root.items() if root_ids]
     weights = {
-        id(w.tensor): w for s in models for w in s.weights if w.binding or w not in s.skipped
+        id(weight.tensor): weight
+        for found in map(supported_weights, models)
+        for weight in found.weights
+        if weight.binding or weight not in found.skipped
     }
     return [weights[id(parameter)] for parameter in parameters if id(parameter) in weights]

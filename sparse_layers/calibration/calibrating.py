@@ -16,7 +16,7 @@ from .._utils.tensors import count, exceeds, is_finite, nonzero, widened
 from ..masks.distributed import Replicas
 from ..masks.update import CalibrationResult, MaskUpdate, kept_magnitude
 from ..methods.problem import Problem, Solver, masked, to_columns, to_stack
-from ..model.copies import forbid_calls, inference_copy
+from ..model.copies import inference_copy
 from ..model.layer_types import is_embedding, layouts_of
 from ..model.weights import Weight, list_layers, list_weights
 from .batches import read_batches
@@ -41,9 +41,10 @@ def calibrate(
         ValueError: If the data is not finite, or the model fails on it.
     """
     batches = read_batches(data, model)
-    calibration = _Calibration(model, updates, solver)
-    if calibration.layers:
-        with forbid_calls(model):
+    # Under TF32, rounding leaves the Hessians without a Cholesky factor.
+    with inference_copy(model) as copied, _paddle.without_tf32():
+        calibration = _Calibration(model, copied, updates, solver)
+        if calibration.layers:
             calibration.run(batches)
     return calibration.agreed_biases()
 
@@ -55,8 +56,10 @@ class _Calibration:
     except for weights that already fit their masks or whose inputs cannot be observed.
     """
 
-    def __init__(self, model: nn.Layer, updates: dict[Weight, MaskUpdate], solver: Solver) -> None:
-        self.updates, self.solver, self.copy = updates, solver, inference_copy(model)
+    def __init__(
+        self, model: nn.Layer, copy: nn.Layer, updates: dict[Weight, MaskUpdate], solver: Solver
+    ) -> None:
+        self.updates, self.solver, self.copy = updates, solver, copy
         self.copies = dict(zip(map(id, model.parameters()), self.copy.parameters()))
         layers = {named.layer for named in list_layers(model)}
         owner_counts = Counter(

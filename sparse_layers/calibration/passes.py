@@ -8,13 +8,14 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Callable
+from contextvars import copy_context
 from math import prod
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 import paddle
 
-from .._paddle import threads
+from .._paddle import adopt_current_device, threads
 
 Stop = TypeVar("Stop")
 
@@ -44,7 +45,9 @@ class PausablePass(Generic[Stop]):
         if self._thread is None:
             self._resume: SimpleQueue[bool] = SimpleQueue()
             self._events: SimpleQueue[tuple[Stop | None, BaseException | None]] = SimpleQueue()
-            self._thread = threading.Thread(target=self._run, name="sparse_layers", daemon=True)
+            self._thread = threading.Thread(
+                target=copy_context().run, args=[self._run], name="sparse_layers", daemon=True
+            )
             self._thread.start()
         else:
             self._resume.put(True)
@@ -66,6 +69,7 @@ class PausablePass(Generic[Stop]):
     def _run(self) -> None:
         """Run `work` in the pass's thread, and report its end or its exception to `advance`."""
         try:
+            adopt_current_device()
             threads.rest_when_idle()
             self._work(self._pause)
             self._events.put((None, None))

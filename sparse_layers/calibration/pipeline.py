@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from paddle import Tensor, nn
 
 from .. import _paddle
 from .._paddle import threads
+from .._utils.copying import deep_copy
 from ..model.examples import call, tensors_in
 from ..model.interception import intercepting
 from .passes import PausablePass
@@ -150,7 +150,7 @@ class SequentialPipeline:
         """Run batch `index` with these `tensors`, calling `on_call` before each target layer."""
         # Copy the layers but share the tensors, since a forward may keep state in attributes.
         copies: dict[int, Any] = dict(tensors)
-        model = copy.deepcopy(self._model, copies)
+        model = deep_copy(self._model, copies)
         targets = {copies[id(layer)]: (number, layer) for layer, number in self._targets.items()}
         del copies
 

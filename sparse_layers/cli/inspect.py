@@ -19,6 +19,7 @@ from ..patterns import Pattern, as_pattern
 from ..reporting import plots
 
 _FAILED, _BAD_INPUT = 1, 2
+_LAYOUTS = {"in-out": False, "out-in": True}  # whether the outputs come first
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,13 +27,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     paddle.set_device("cpu")
     try:
-        kind, weights = read_weights(files.as_path(options.file))
+        kind, weights = read_weights(
+            files.as_path(options.file), _LAYOUTS.get(options.linear_layout)
+        )
         findings = examine(weights, options.require, options.exclude)
         summary = _summarise(options.file, kind, findings, options.require)
         if options.plot:
             plots.draw([_plot_row(f) for f in findings], _totals_line(summary), options.plot)
     except (OSError, ValueError, ImportError) as error:
         print(f"sparse-layers: {printable(str(error))}", file=sys.stderr)
+        return _BAD_INPUT
+    except MemoryError:
+        print("sparse-layers: out of memory; that says nothing about the file", file=sys.stderr)
         return _BAD_INPUT
     text = json.dumps(summary, indent=2) if options.json else _format_summary(summary)
     encoding = sys.stdout.encoding or "utf-8"
@@ -52,7 +58,8 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument(
         "file",
         metavar="FILE",
-        help="a packed checkpoint, state dict or ONNX model, or a saved program's prefix or file",
+        help="a packed checkpoint, ONNX model, state dict or its index, a saved program's prefix "
+        "or file, or a folder with one model",
     )
     inspect.add_argument("--json", action="store_true", help="print JSON instead of a table")
     inspect.add_argument(
@@ -68,6 +75,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="GLOB",
         help="a weight, layer or container that --require passes over; may be repeated",
     )
+    inspect.add_argument(
+        "--linear-layout",
+        choices=_LAYOUTS,
+        help="how a state dict stores Linear weights; by default out-in if its metadata says "
+        "format: pt, and otherwise Paddle's in-out",
+    )
     inspect.add_argument("--plot", metavar="PICTURE", help="draw to a .png, .svg or .pdf file")
     return parser
 
@@ -75,11 +88,7 @@ def _parser() -> argparse.ArgumentParser:
 def _parse_pattern(text: str) -> Pattern:
     """Parse the value of `--require`, such as "2:4", "0.9" or "90%"."""
     try:
-        value: str | float = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        value = text
-    try:
-        return as_pattern(value)
+        return as_pattern(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error).partition(", or use")[0]) from None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -11,7 +12,7 @@ from paddle import Tensor, nn
 
 from .. import _paddle
 from .._utils import bitmaps, files
-from .._utils.arrays import Array
+from .._utils.arrays import Array, dtype_of, support_of
 from .._utils.extras import require
 from .._utils.interrupts import uninterrupted
 from .._utils.tables import listed
@@ -19,7 +20,7 @@ from .._utils.tensors import dtype_name, nonzero
 from .._utils.warnings import warn
 from ..masks.distributed import refuse_stage_3
 from ..masks.update import MaskUpdate
-from ..model.masking import attach_masks, forget_traces, remove_masks, warn_if_unfinished
+from ..model.masking import attach_masks, forget_traces, remove_masks, warn_before_shipping
 from ..model.plan import Plan, check_room_for_mask
 from ..model.weights import Weight, list_layers, list_weights
 from ..patterns import Pattern
@@ -54,7 +55,7 @@ def save(model: nn.Layer, path: files.PathLike) -> None:
     weights = list_weights(list_layers(model))
     target = files.as_target(path)
     require("safetensors", "safetensors")
-    warn_if_unfinished(weights)
+    warn_before_shipping(weights)
     by_id = {id(weight.tensor): weight for weight in weights}
     finalized = not any(weight.binding for weight in weights)
     checkpoint, keys = Checkpoint(), dict[int, str]()
@@ -80,7 +81,7 @@ def state_without_masks(model: nn.Layer, weights: list[Weight]) -> dict[str, Ten
     for key, tensor in state.items():
         refuse_stage_3(tensor)
         if not _paddle.has_values(tensor) and 0 not in tensor.shape:
-            raise ValueError(f'"{key}" is not initialised yet, or is a distributed tensor')
+            raise ValueError(f'"{key}" is not initialised yet, or is a sharded distributed tensor')
     return state
 
 
@@ -105,7 +106,7 @@ def _weight_entry(weight: Weight, finalized: bool) -> PackedTensor:
     )
     if array.dtype.kind not in "fiu":
         return entry
-    kept = array.view(f"u{array.itemsize}") != 0  # compare bits, to preserve -0.0
+    kept = support_of(array)
     count = int(np.count_nonzero(kept))
     if bitmaps.packed_bytes(array.size, count, array.itemsize) >= array.nbytes:
         return entry
@@ -151,6 +152,9 @@ def load(model: Model, path: files.PathLike) -> Model:
     checkpoint = packed_format.read(source)
     entries = dict(checkpoint.entries)
     entries |= {alias: entries[key] for alias, key in checkpoint.aliases.items()}
+    for key in _flops_counters(entries) ^ _flops_counters(state):
+        entries.pop(key, None)
+        state.pop(key, None)
     by_id = {id(weight.tensor): weight for weight in weights}
     if faults := _mismatches(entries, state, by_id):
         raise ValueError(f'"{source}" does not fit this model:{listed(faults)}')
@@ -177,13 +181,20 @@ def load(model: Model, path: files.PathLike) -> Model:
     plan = _plan(updates)
     with uninterrupted():
         remove_masks(unmasked)
-        if newly_masked := [weight.tensor for weight in updates if not weight.binding]:
+        if newly_masked := [weight for weight in updates if not weight.binding]:
             forget_traces(newly_masked)
         attach_masks(plan, updates, schedule_entries)
         for tensor, entry in loaded.values():
             if not entry.pattern:
                 _write_values(entry, tensor)
     return model
+
+
+def _flops_counters(keys: Collection[str]) -> set[str]:
+    """Return the keys of the buffers that `paddle.flops` leaves on a model. They are no state."""
+    layers = [key.removesuffix("total_ops") for key in keys if f".{key}".endswith(".total_ops")]
+    names = ("total_ops", "total_params", "input_shape", "output_shape")
+    return {layer + name for layer in layers for name in names if layer + name in keys}
 
 
 def _mismatches(
@@ -196,7 +207,7 @@ def _mismatches(
     for key in (key for key in state if key in entries):
         entry, tensor = entries[key], state[key]
         first = first_keys.setdefault(id(tensor), key)
-        in_file = f"{packed_format.dtype_of(entry.values)}{list(entry.shape)}"
+        in_file = f"{dtype_of(entry.values)}{list(entry.shape)}"
         in_model = f"{dtype_name(tensor)}{list(tensor.shape)}"
         if in_file != in_model:
             faults.append(f'"{key}" is {in_file} in the file and {in_model} in the model')

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 import paddle
-from paddle import nn
+from paddle import nn, static
 
 from .. import _paddle
-from .._paddle import saved
+from .._paddle import saved, traces
 from .._utils import files
 from ..model.copies import inference_copy
-from ..model.examples import as_tensors
 from ..model.weights import list_layers
 from . import onnx_models
+from .input_specs import bind_specs, named
 from .kernels.layers import Packed
 
 
-def export(model: nn.Layer, path: files.PathLike, input_spec: Sequence[Any]) -> None:
+def export(
+    model: nn.Layer, path: files.PathLike, input_spec: Sequence[Any] | Mapping[str, Any]
+) -> None:
     """Save `model` for inference, with its masks folded into the weights. `model` is unchanged.
 
     Args:
         model: A sparse model, with masks or finalized. The export runs in eval mode.
         path: A prefix such as `"out/net"` for Paddle's own files, as `paddle.jit.save` takes it,
             or a name that ends in `.onnx`. Missing folders are made.
-        input_spec: A list with an `InputSpec` or an example tensor for each argument of `forward`.
+        input_spec: An `InputSpec` or an example tensor for each argument of `forward`, in a list or
+            in a dict by name. A spec that is named after an argument goes to that argument. An
+            input that the outputs do not depend on is left out of the program.
 
     Raises:
         TypeError: For an argument of the wrong kind.
@@ -47,31 +54,22 @@ def export(model: nn.Layer, path: files.PathLike, input_spec: Sequence[Any]) -> 
         raise ValueError("export takes a model, and this is a program from paddle.jit.load")
     target = files.as_target(path)
     as_onnx = target.suffix.lower() == ".onnx"
-    prefix, specs = saved.prefix_of(target), _as_list(input_spec, model)
+    prefix = saved.prefix_of(target)
     if as_onnx:
         onnx_models.check_installed()
-    plain = inference_copy(model)
-    _rename_to_state_keys(plain, all_tensors=as_onnx)
-    with files.staging(target if as_onnx else saved.with_suffix(prefix, saved.PARAMS)) as folder:
+    with ExitStack() as stack:
+        plain = stack.enter_context(inference_copy(model, for_shipping=True))
+        _rename_to_state_keys(plain, all_tensors=as_onnx)
+        layer, specs = bind_specs(plain, input_spec)
+        weights_file = target if as_onnx else saved.with_suffix(prefix, saved.PARAMS)
+        folder = stack.enter_context(files.staging(weights_file))
         draft = folder / "net"
-        _save_program(plain, draft, specs)
+        _save_program(layer, draft, specs)
         if as_onnx:
             files.publish({onnx_models.convert(draft): target})
         else:
             suffixes = {file: file.name.removeprefix(draft.name) for file in folder.iterdir()}
             files.publish({file: saved.with_suffix(prefix, end) for file, end in suffixes.items()})
-
-
-def _as_list(input_spec: object, model: nn.Layer) -> list[Any]:
-    """Return `input_spec` as a list, with arrays converted to tensors."""
-    if isinstance(input_spec, paddle.static.InputSpec) or _paddle.is_eager(input_spec):
-        return [input_spec]
-    if not isinstance(input_spec, (list, tuple)):
-        raise TypeError(
-            "input_spec must be a list with an InputSpec or a tensor for each argument, got "
-            + type(input_spec).__name__
-        )
-    return as_tensors(list(input_spec), model)
 
 
 def _rename_to_state_keys(model: nn.Layer, all_tensors: bool) -> None:
@@ -93,7 +91,7 @@ def _save_program(model: nn.Layer, prefix: Path, specs: list[Any]) -> None:
     """
     try:
         with _paddle.cleaning_up_failed_trace():
-            paddle.jit.save(model, str(prefix), input_spec=specs)
+            _save_without_unused_inputs(model, prefix, specs)
     except OSError:
         raise
     except Exception as error:
@@ -102,10 +100,28 @@ def _save_program(model: nn.Layer, prefix: Path, specs: list[Any]) -> None:
         raise ValueError(
             f"Paddle could not trace {cause}.\n{type(error).__name__}: {str(error).strip()}"
         ) from error
-    # Paddle's writers do not notice a full disk.
+    # Paddle's writers do not notice a full disk, and may stop between two tensors.
     try:
         saved.drop_origins(prefix)
+        saved.read(saved.program_file(prefix))
+    except (ValueError, FileNotFoundError) as error:
+        raise OSError("the program was not written whole; is the disk full?") from error
+
+
+def _save_without_unused_inputs(model: nn.Layer, prefix: Path, specs: list[Any]) -> None:
+    """Call `paddle.jit.save`, leaving out any input that no output depends on."""
+    try:
+        with _paddle.cleaning_up_failed_trace():
+            paddle.jit.save(model, str(prefix), input_spec=specs)
     except ValueError:
-        raise OSError("the program was not written whole; is the disk full?") from None
-    if saved.is_cut_short(saved.with_suffix(prefix, saved.PARAMS)):
-        raise OSError("the weights were not written whole; is the disk full?")
+        # Paddle 3 refuses such an input. Finding it takes a trace, so that waits for a refusal.
+        names = chain(inspect.signature(model.forward).parameters, map("input_{}".format, count()))
+        specs = list(map(named, specs, names))
+        given = [s.name for s in paddle.utils.flatten(specs) if isinstance(s, static.InputSpec)]
+        used = traces.values_needed(traces.trace(model, tuple(specs), {}))
+        if used.issuperset(given):
+            raise
+        kept = [name for name in given if name in used]
+        # `jit.save` takes that list only for a model that has been converted already.
+        model = paddle.jit.to_static(model, input_spec=specs, full_graph=True)
+        paddle.jit.save(model, str(prefix), input_spec=specs, input_names_after_prune=kept)

@@ -44,6 +44,7 @@ def convert(prefix: Path) -> Path:
             raise ValueError(
                 "paddle2onnx would convert a channels-last BatchNorm wrongly; use channels first"
             )
+    saved.narrow_scale_factors(sources[0])
     done = subprocess.run(
         [sys.executable, "-c", _CONVERT, *(path.name for path in (*sources, result))],
         cwd=prefix.parent,
@@ -60,7 +61,13 @@ def convert(prefix: Path) -> Path:
         raise RuntimeError(
             f"paddle2onnx could not convert the model, whose operators are {kinds}:\n{log[-2000:]}"
         )
-    model = onnx.load(str(result))
+    # paddle2onnx does not notice a full disk. The operator sets are the last field that it writes.
+    try:
+        model = onnx.load(str(result))
+    except imported("google.protobuf.message", "onnx").DecodeError:
+        model = None
+    if model is None or not model.opset_import:
+        raise OSError("the ONNX model was not written whole; is the disk full?")
     fold_constants(model.graph)
     onnx.checker.check_model(model)
     onnx.save(model, str(result))

@@ -15,7 +15,6 @@ from .._utils import bitmaps, files
 from .._utils.arrays import Array
 from .._utils.extras import imported
 from ..patterns import Pattern
-from ..patterns.base import checked_int
 from ..patterns.layout import Layout
 from ..patterns.records import from_record, to_record
 
@@ -64,11 +63,6 @@ class Checkpoint:
     aliases: dict[str, str] = field(default_factory=dict)  # a shared tensor's key -> its main key
 
 
-def dtype_of(array: Array) -> str:
-    """Return the name of an array's dtype, where `uint16` stands for bfloat16."""
-    return "bfloat16" if array.dtype == np.uint16 else array.dtype.name
-
-
 def write(checkpoint: Checkpoint, target: Path) -> None:
     """Write a checkpoint to `target` as a safetensors file, atomically."""
     library = imported("safetensors", "safetensors")
@@ -105,7 +99,7 @@ def read(path: Path) -> Checkpoint:
                     f'"{path}" is a safetensors file, but not one from sparse_layers.save'
                 )
             index = json.loads(text)
-            if checked_int(index["version"], "version") <= VERSION:
+            if _integer(index["version"], "version") <= VERSION:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
                 return _parse_checkpoint(index, tensors)
     except ForeignFile:
@@ -225,7 +219,7 @@ def _parse_layout(record: dict[str, Any], shape: tuple[int, ...]) -> Layout:
         _parse_sizes(record["split"]),
         _parse_sizes(record["stack"]),
     )
-    order = tuple(checked_int(axis, "an axis") for axis in record["order"])
+    order = tuple(_integer(axis, "an axis") for axis in record["order"])
     sizes = {prod(shape), prod(split), matrices * outputs * inputs}
     if len(split) != 4 or sorted(order) != [0, 1, 2, 3] or len(sizes) > 1:
         raise ValueError(f"a layout does not fit shape {list(shape)}")
@@ -234,7 +228,7 @@ def _parse_layout(record: dict[str, Any], shape: tuple[int, ...]) -> Layout:
 
 def _parse_sizes(values: Any) -> tuple[int, ...]:
     """Return `values` as a shape. Raises unless they are one to nine positive integers."""
-    sizes = tuple(checked_int(value, "a size") for value in values)
+    sizes = tuple(_integer(value, "a size") for value in values)
     if not 0 < len(sizes) <= 9 or min(sizes) < 1:
         raise ValueError(f"{list(sizes[:10])} is no weight's shape")
     return sizes
@@ -244,4 +238,11 @@ def _checked_str(value: object) -> str:
     """Return `value` if it is a string, and otherwise raise TypeError."""
     if not isinstance(value, str):
         raise TypeError(f"its index has a {type(value).__name__} where text belongs")
+    return value
+
+
+def _integer(value: object, name: str) -> int:
+    """Return a value from a file's index, or raise TypeError if it is not an integer."""
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be a whole number, got {value!r}")
     return value

@@ -10,16 +10,23 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
-from .._utils.tensors import nonzero
+from .._utils.tensors import exceeds, nonzero
+from .._utils.warnings import warn
 from ..patterns import Pattern
 from ..patterns.detection import pattern_of
-from . import straight_through
-from .distributed import refuse_stage_3
+from . import averaging, straight_through
+from .distributed import refuse_slices
 from .global_group import GlobalGroup
 from .pending_load import PendingLoad
 from .schedule_entry import ScheduleEntry, ScheduleHooks
 from .update import MaskUpdate
 from .zeroing import CachedZeroing, zero_pruned
+
+LOST_WRITE = (
+    "values that were written to a sparse weight do not fit its pattern, so they are pruned and "
+    "the model will not compute what was written. To keep all of them, as a LoRA merge needs, call "
+    "finalize(model) before the write; or multiply them by the mask yourself"
+)
 
 
 class Binding:
@@ -36,6 +43,8 @@ class Binding:
         schedule_entry: The weight's entry in a schedule, if it has one.
         group: The global group in which the weight was ranked, under global allocation.
         pending_load: Set by `weight.set_value`, and dropped when the weight is next used.
+        is_in_use: Whether the weight has taken part in a forward or backward pass with its mask.
+        has_stale_mask: Whether this is an EMA copy whose mask has not followed the original's.
     """
 
     def __init__(self, weight: Tensor, update: MaskUpdate) -> None:
@@ -45,7 +54,9 @@ class Binding:
         self.schedule_entry: ScheduleEntry[Binding] | None = None
         self.group: GlobalGroup[Binding] | None = None
         self.pending_load: PendingLoad | None = None
-        self._traced = self._refreshed = False
+        self.is_in_use = self.has_stale_mask = self._traced = self._refreshed = False
+        self._copy_watch: averaging.CopyWatch | None = None
+        self._version: int  # of the weight, when it was last known to hold its zeros
         self._link_to_weight(weight)
 
     @property
@@ -66,8 +77,34 @@ class Binding:
             schedule_entry.runner.members[id(self)] = self
 
     def before_forward(self) -> None:
-        """Zero the weight's pruned values before a forward pass, unless a schedule keeps them."""
-        refuse_stage_3(self.weight)
+        """Warn of any write that masking is about to undo, then zero the pruned values."""
+        weight = self.weight
+        refuse_slices(weight)
+        # Operators such as `add_` count their writes. `assign` and optimizers do not.
+        if weight.inplace_version != self._version:
+            self._version = weight.inplace_version
+            self.warn_if_written_behind_mask()
+        self.warn_if_stale_average()
+        self.is_in_use = True
+        self.zero_weight()
+
+    def warn_if_written_behind_mask(self) -> None:
+        """Warn if the weight holds non-zeros at pruned positions, which masking will discard."""
+        with _paddle.computing_on(self.mask):
+            if not self.keeps_pruned_values and exceeds(nonzero(self.weight), nonzero(self.mask)):
+                warn(LOST_WRITE)
+
+    def warn_if_stale_average(self) -> None:
+        """Warn, once, if this weight is an EMA copy whose mask has not followed the original's."""
+        if self._copy_watch and self._copy_watch.finds_stale_mask(self):
+            self._copy_watch, self.has_stale_mask = None, True
+            warn(
+                "this copy of a model was made while a schedule ran, and its weights have changed "
+                f"since, but its masks have not followed the original's. {averaging.REMEDY}"
+            )
+
+    def zero_weight(self) -> None:
+        """Zero the weight's pruned values, unless a schedule keeps them."""
         self.pending_load = None
         self._zeroing.refresh()
         # A traced program trains without this call, so its updates must check the cache again.
@@ -80,7 +117,9 @@ class Binding:
 
         Nothing is zeroed while a schedule keeps the pruned values.
         """
-        self.pending_load = None
+        refuse_slices(self.weight)
+        self.pending_load = self._copy_watch = None
+        self._version = self.weight.inplace_version
         if self.keeps_pruned_values:
             return
         self._refresh_cache_once()
@@ -89,6 +128,7 @@ class Binding:
         for master in masters:
             # Sharding may keep a flat slice under the weight's name, at an offset of its own.
             if tuple(master.shape) == self.layout.shape:
+                refuse_slices(master)
                 self._zeroing.zero_tensor(master)
 
     def masked_in_graph(self) -> Any:
@@ -97,9 +137,13 @@ class Binding:
         The gradient passes straight through the mask if a schedule needs dense gradients. When the
         program is traced for saving, an unfinished schedule gives a warning instead.
         """
-        self._traced, self._refreshed = True, False
+        self.is_in_use, self._traced, self._refreshed = True, True, False
         weight = _paddle.graph_value(self.weight)
-        mask = _paddle.graph_value(self.mask).astype(weight.dtype)
+        mask = _paddle.graph_value(self.mask)
+        # A mask that was cast may hold fractions, which must not scale the weight.
+        mask = (mask if self.mask.dtype == paddle.bool else mask.astype("bool")).astype(
+            weight.dtype
+        )
         runner = self.schedule_entry and self.schedule_entry.runner
         if runner and _paddle.is_saving():
             if _paddle.is_new_to_trace(runner):
@@ -152,6 +196,7 @@ class Binding:
         """
         weight = self.weight
         self.pattern, self.origin = update.pattern, update.origin
+        self.has_stale_mask = False
         with _paddle.computing_on(weight):
             if (values := self.unpruned_values()) is not weight:
                 paddle.assign(values, _paddle.alias(weight))
@@ -193,7 +238,11 @@ class Binding:
 
     def __getstate__(self) -> dict[str, Any]:
         links = ("_weight", "_zeroing", "_gradient_hook", "holders")
-        return {k: v for k, v in vars(self).items() if k not in links} | {"weight": self.weight}
+        state = {k: v for k, v in vars(self).items() if k not in links}
+        entry = self.schedule_entry
+        is_watched = entry and entry.number == 0 and entry.runner.is_running
+        watch = averaging.CopyWatch(self) if is_watched else None
+        return state | {"weight": self.weight, "is_in_use": False, "_copy_watch": watch}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copied Parameter has lost its attributes and its gradient hooks.
@@ -206,6 +255,7 @@ class Binding:
     def _link_to_weight(self, weight: Tensor) -> None:
         """Set up the state that a copy does not carry: weak references, cache and gradient hook."""
         self._weight = weakref.ref(weight)
+        self._version = weight.inplace_version
         self.holders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._zeroing = CachedZeroing(self.mask)
         self._gradient_hook = _paddle.add_gradient_hook(weight, self._mask_gradient)
@@ -221,19 +271,33 @@ class Binding:
             group.members[id(self)] = self
 
     @_paddle.hidden_from_sot
-    def _mask_gradient(self, gradient: Tensor) -> Tensor:
+    def _mask_gradient(self, gradient: Tensor | None) -> Tensor | None:
+        """Mask a gradient on its way to the weight. This is the weight's gradient hook."""
+        self.pending_load, self.is_in_use = None, True
+        if gradient is not None and _paddle.has_values(gradient):
+            masked = self._masked_gradient(gradient.contiguous(), is_total=False)
+            if masked is gradient or not hasattr(self.weight, "main_grad"):
+                return masked
+            # Fleet's later hook frees the tensor that it is given, and Paddle would then
+            # accumulate the first tensor, unless the two are one.
+            _paddle.replace_memory(gradient, masked)
+            return gradient
+        # A fused kernel, or an earlier hook of fleet's, has added the gradient to its total itself.
+        for total in filter(_paddle.has_values, _paddle.gradients(self.weight)):
+            if (masked := self._masked_gradient(total, is_total=True)) is not total:
+                paddle.assign(masked, _paddle.alias(total))
+        return gradient
+
+    def _masked_gradient(self, gradient: Tensor, is_total: bool) -> Tensor:
         """Pass a gradient to the schedule, if any, then zero the gradient's pruned positions.
 
-        This is the weight's gradient hook. Nothing is zeroed while a schedule keeps pruned values.
+        Nothing is zeroed while a schedule keeps the pruned values.
         """
-        self.pending_load = None
-        if _paddle.has_values(gradient):
-            gradient = gradient.contiguous()
-            if self.schedule_entry:
-                gradient = self.schedule_entry.runner.on_gradient(self, gradient)
-            if not self.keeps_pruned_values:
-                self._refresh_cache_once()
-                self._zeroing.zero_tensor(gradient)
+        if self.schedule_entry:
+            gradient = self.schedule_entry.runner.on_gradient(self, gradient, is_total)
+        if not self.keeps_pruned_values:
+            self._refresh_cache_once()
+            self._zeroing.zero_tensor(gradient)
         return gradient
 
     def _refresh_cache_once(self) -> None:

@@ -13,7 +13,7 @@ from .._paddle import parallel
 class Replicas:
     """Collective operations over the ranks that hold copies of a weight.
 
-    Only models that are already wrapped for parallel training are found. Replicas hold equal
+    Only the wrappers that `parallel` has noted count. Replicas hold equal
     weights, so magnitude pruning gives equal masks without communication. A user's function may
     depend on this rank's data or seed, so its results go through `agreed`.
     """
@@ -73,13 +73,17 @@ class Sharding:
         """Whether the optimizer is sharded across ranks."""
         return bool(self._sharded_optimizers())
 
-    def _sharded_optimizers(self) -> list[Any]:
+    def note_step(self) -> None:
+        """Find the sharded optimizers among an update's callers, which spares a heap search."""
+        self._sharded_optimizers(in_step=True)
+
+    def _sharded_optimizers(self, in_step: bool = False) -> list[Any]:
         """Return the sharded optimizers that share this optimizer's innermost optimizer."""
         # The search is slow, so it is repeated only when sharding replaces the parameter list.
         if parallel.has_peers():
             listed = _paddle.parameter_list(_paddle.nested_optimizers(self._optimizer)[-1])
             if listed is not self._searched_for:
-                self._found = parallel.sharded_around(self._optimizer)
+                self._found = parallel.sharded_around(self._optimizer, in_step)
                 self._searched_for = listed
         return self._found
 
@@ -90,4 +94,14 @@ def refuse_stage_3(weight: Tensor) -> None:
         raise RuntimeError(
             'sparse weights cannot train under stage 3 sharding (level="p_g_os"), which keeps them '
             'as slices that masks do not reach; use "os_g", "os" or fleet\'s sharding_degree'
+        )
+
+
+def refuse_slices(weight: Tensor) -> None:
+    """Raise RuntimeError if this rank holds only a slice of a masked weight or its master copy."""
+    refuse_stage_3(weight)
+    if _paddle.is_sharded(weight):
+        raise RuntimeError(
+            "a sparse weight or its master copy has become a sharded distributed tensor, which "
+            "masks do not reach; keep both replicated, or use fleet's tensor-parallel layers"
         )

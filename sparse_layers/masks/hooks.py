@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any
 
+import paddle
 from paddle import nn
 
 from .. import _paddle
@@ -71,7 +72,8 @@ class _MaskedParameters(_GuardedTable):
         binding = self.bindings.get(name)
         if binding and binding.keeps_pruned_values and straight_through.is_in_forward():
             return binding.masked_eagerly()
-        return super().__getitem__(name)
+        # Not `super()`, which SOT calls with the wrong arguments on Python 3.12 and later.
+        return OrderedDict.__getitem__(self, name)
 
 
 class _MaskBuffers(_GuardedTable):
@@ -85,6 +87,9 @@ class _MaskBuffers(_GuardedTable):
         # A user may mark a weight as local to its rank at any time before the broadcast.
         for binding in self.bindings.values():
             parallel.copy_placement(binding.weight, binding.mask)
+            if paddle.in_dynamic_mode():
+                binding.warn_if_stale_average()  # a state dict is about to be made
+        parallel.note_calling_wrappers()
         return super().items()
 
 

@@ -11,8 +11,11 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
-from .._utils.tensors import exceeds, magnitude, nonzero
-from .binding import Binding
+from .._utils.arrays import support_of
+from .._utils.tensors import exceeds, magnitude, nonzero, widened
+from .._utils.warnings import warn
+from . import averaging
+from .binding import LOST_WRITE, Binding
 from .global_group import GlobalGroup
 from .pending_load import PendingLoad
 from .update import Candidate, MaskUpdate, compute_masks
@@ -37,17 +40,22 @@ class _SetWeight(_SetValueOverride):
     @_paddle.hidden_from_sot
     def __call__(self, value: Any) -> None:
         binding, weight = self.binding, self.binding.weight
+        loading = _paddle.tensors_being_loaded()
+        is_deliberate = binding.is_in_use or (loading is None and _is_small_change(binding, value))
         type(weight).set_value(weight, value)
         load = binding.pending_load = PendingLoad()
         with _paddle.computing_on(weight):
             if exceeds(nonzero(weight), nonzero(binding.mask)):
                 pattern = binding.current_pattern() or binding.pattern
                 (update,) = compute_masks(pattern, [_magnitude_candidate(binding)])
-                unpruned = weight.detach().clone().cpu()
-                binding.adopt(update)
+                unpruned = _paddle.alias(weight).clone().cpu()
+                _adopt_provisionally(binding, update)
                 load.values = unpruned
         if binding.group is not None:
             _rerank_if_all_loaded(binding.group)
+        mask_follows = any(tensor is binding.mask for tensor in loading or ())
+        if is_deliberate and not mask_follows and _has_lost_values(binding):
+            warn(LOST_WRITE)
 
 
 class _SetMask(_SetValueOverride):
@@ -62,10 +70,22 @@ class _SetMask(_SetValueOverride):
         binding = self._binding()
         if binding is None:
             Tensor.set_value(self._mask(), value)
-        else:
-            mask = _checked_mask(value, binding)
-            update = MaskUpdate(binding.layout, binding.pattern, mask, None, is_external=True)
-            binding.apply(update, binding.group)
+            return
+        mask, load = _checked_mask(value, binding), binding.pending_load
+        if isinstance(value, Tensor) and value.data_ptr() == binding.mask.data_ptr():
+            # The state dict holds the live mask, which loading the weight may have overwritten.
+            if load and load.replaced:
+                binding.apply(load.replaced, binding.group)
+            binding.pending_load = None
+            return
+        looks_averaged = _looks_averaged(value, mask, binding)
+        update = MaskUpdate(binding.layout, binding.pattern, mask, None, is_external=True)
+        binding.apply(update, binding.group)
+        if looks_averaged:
+            warn(
+                "the loaded masks make the model denser. They are from an earlier stage of "
+                f"pruning, or an EMA has averaged them along with the weights. {averaging.REMEDY}"
+            )
 
 
 def install(binding: Binding) -> None:
@@ -95,8 +115,50 @@ def _checked_mask(values: Any, binding: Binding) -> Tensor:
             f"a mask of shape {list(values.shape)} does not fit a weight of shape "
             f"{list(binding.layout.shape)}"
         )
-    flags = nonzero(values) if isinstance(values, Tensor) else values != 0
+    flags = nonzero(values) if isinstance(values, Tensor) else support_of(values)
     return _paddle.copy_beside(flags, binding.weight)
+
+
+def _adopt_provisionally(binding: Binding, update: MaskUpdate) -> None:
+    """Give a freshly loaded weight a new mask, and keep the old one in its pending load."""
+    load = binding.pending_load
+    assert load is not None
+    if load.replaced is None:
+        with _paddle.computing_on(binding.mask):
+            mask = nonzero(binding.mask).clone()
+        load.replaced = MaskUpdate(binding.layout, binding.pattern, mask, **vars(binding.origin))
+    binding.adopt(update)
+
+
+def _is_small_change(binding: Binding, value: Any) -> bool:
+    """Whether `value` is the weight plus a smaller term, as in a merge, and not new values."""
+    if not isinstance(value, (Tensor, np.ndarray)) or tuple(value.shape) != binding.layout.shape:
+        return False
+    with _paddle.computing_on(binding.mask):
+        old = widened(binding.weight)
+        new = widened(_paddle.copy_beside(value, binding.mask)).astype(old.dtype)
+        change = ((new - old) * nonzero(binding.mask).astype(old.dtype)).abs().sum()
+        return 0 < float(change) < 0.5 * float(old.abs().sum())
+
+
+def _has_lost_values(binding: Binding) -> bool:
+    """Whether the provisional mask of a pending load has pruned any non-zero that was loaded."""
+    with _paddle.computing_on(binding.mask):
+        return exceeds(nonzero(binding.unpruned_values()), nonzero(binding.weight))
+
+
+def _looks_averaged(value: Any, mask: Tensor, binding: Binding) -> bool:
+    """Whether a loaded mask looks like an average of the masks that a weight has had.
+
+    Such an average holds fractions or, once cast to bool, is the union of those masks.
+    """
+    load = binding.pending_load
+    with _paddle.computing_on(mask):
+        is_float = isinstance(value, Tensor) or value.dtype.kind == "f"
+        if is_float and averaging.has_fractions(_paddle.copy_beside(value, mask)):
+            return True
+        old = load.replaced.mask if load and load.replaced else nonzero(binding.mask)
+        return binding.is_in_use and exceeds(mask, old) and not exceeds(old, mask)
 
 
 def _rerank_if_all_loaded(group: GlobalGroup[Binding]) -> None:
@@ -111,7 +173,7 @@ def _rerank_if_all_loaded(group: GlobalGroup[Binding]) -> None:
     if any(load.values is not None for load in loads):
         updates = compute_masks(group.pattern, list(map(_magnitude_candidate, members)))
         for member, update in zip(members, updates):
-            member.adopt(update)
+            _adopt_provisionally(member, update)
     for load in loads:
         load.awaits_group = False
 

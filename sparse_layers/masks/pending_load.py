@@ -9,6 +9,7 @@ from paddle import Tensor
 
 from .. import _paddle
 from .._utils.tensors import nonzero, widened
+from .update import MaskUpdate
 
 
 @dataclass
@@ -20,10 +21,12 @@ class PendingLoad:
     Attributes:
         values: A host copy of the loaded values, if a provisional mask has zeroed some of them.
         awaits_group: Whether the weight's `GlobalGroup` has yet to rank the loaded values.
+        replaced: The mask from before the load, if a provisional one has taken its place.
     """
 
     values: Tensor | None = None
     awaits_group: bool = True
+    replaced: MaskUpdate | None = None
 
     def restored(self, weight: Tensor, mask: Tensor) -> Tensor:
         """Return `weight` with the loaded values put back wherever `mask` has zeroed them."""

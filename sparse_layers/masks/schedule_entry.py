@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Container, MutableMapping
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from paddle import Tensor
 
 from ..patterns import Pattern
 
 Member = TypeVar("Member")  # `Binding`, whose module imports this one
+
+
+class Position(NamedTuple):
+    """How far a schedule has run, as a checkpoint records it."""
+
+    step: int
+    fingerprint: int  # the CRC-32 of the schedule's `repr`
+
+    @classmethod
+    def of(cls, step: int, description: str) -> Position:
+        """Return the position of the schedule with this `repr` after `step` updates."""
+        return cls(step, zlib.crc32(description.encode()))
 
 
 class ScheduleHooks(Protocol[Member]):
@@ -26,13 +39,13 @@ class ScheduleHooks(Protocol[Member]):
     def keeps_pruned_values(self) -> bool: ...
     @property
     def needs_dense_gradient(self) -> bool: ...
-    def on_gradient(self, binding: Member, gradient: Tensor) -> Tensor: ...
+    def on_gradient(self, binding: Member, gradient: Tensor, is_total: bool) -> Tensor: ...
+    def why_stalled(self) -> str | None: ...
     def warn_if_unfinished(self) -> None: ...
     def before_update(self, optimizer: Any) -> None: ...
     def after_update(self, weights: Container[int], skipped: bool) -> None: ...
-    def position(self) -> dict[str, Any]: ...
-    def check_position(self, saved: Any) -> None: ...
-    def resume(self, saved: dict[str, Any] | None) -> None: ...
+    def position(self) -> Position: ...
+    def resume(self, saved: Position | None) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import paddle
@@ -33,13 +35,26 @@ def traced(weight: Any, mask: Any) -> Any:
 
 
 def is_in_forward() -> bool:
-    """Whether the call stack contains a layer call or a function named `forward`.
+    """Whether the call stack contains a layer's call or a layer's `forward`.
 
     Code outside a forward pass wants the Parameter itself, not a masked copy. A pair of hooks would
     miss `layer.forward(x)` and a parent that reads `child.weight`, and an exception between the
     hooks would leave the answer wrong.
     """
     frame: Any = sys._getframe(1)
-    while frame and frame.f_code is not _LAYER_CALL_CODE and frame.f_code.co_name != "forward":
+    while frame and not _runs_layer(frame):
         frame = frame.f_back
     return frame is not None
+
+
+def _runs_layer(frame: FrameType) -> bool:
+    """Whether `frame` belongs to `Layer.__call__`, or to a `forward` method of a layer."""
+    code = frame.f_code
+    if code.co_name != "forward" or not code.co_argcount:
+        return code is _LAYER_CALL_CODE
+    owner = frame.f_locals.get(code.co_varnames[0])
+    if not isinstance(owner, nn.Layer):
+        return False
+    # A helper function that takes a model as its first argument is not the model's method.
+    methods = (vars(holder).get("forward") for holder in (owner, *type(owner).__mro__))
+    return any(getattr(inspect.unwrap(m), "__code__", None) is code for m in methods if m)

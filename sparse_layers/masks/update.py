@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Callable
 
+import paddle
 from paddle import Tensor
 
 from .. import _paddle
@@ -13,6 +15,7 @@ from .._utils.tensors import batches, count, exceeds, magnitude, nonzero
 from .._utils.warnings import warn
 from ..patterns import Pattern, ScoreSource
 from ..patterns.layout import Layout
+from ..patterns.ranking import keep_highest
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,12 @@ def compute_masks(pattern: Pattern, candidates: Sequence[Candidate]) -> list[Mas
     return [_compute_mask(share, candidate) for share, candidate in zip(shares, candidates)]
 
 
+def capped(mask: Tensor, scores: Tensor, limit: int) -> Tensor:
+    """Return `mask` with only its `limit` highest-scoring positions."""
+    ranked = paddle.where(mask, scores, paddle.full_like(scores, -math.inf))
+    return mask & keep_highest(ranked.reshape([1, -1]), limit).reshape(mask.shape)
+
+
 def warn_of_empty_mask(weight: str, pattern: Pattern) -> None:
     """Warn that `pattern` prunes every value of the weight named `weight`."""
     warn(
@@ -89,7 +98,7 @@ def _nonzero_scores(candidate: Candidate) -> ScoreSource:
 
 def _compute_mask(pattern: Pattern, candidate: Candidate) -> MaskUpdate:
     """Return the `MaskUpdate` that prunes one weight to `pattern` by its scores."""
-    layout, values = candidate.layout, candidate.values()
+    layout, values = candidate.layout, _paddle.local_values(candidate.values())
     with _paddle.computing_on(values):
         mask = pattern.stored_mask(candidate.scores(), layout)
         support = nonzero(values)
@@ -103,9 +112,10 @@ def _compute_mask(pattern: Pattern, candidate: Candidate) -> MaskUpdate:
 
 def kept_magnitude(values: Tensor, mask: Tensor) -> float:
     """Return the fraction of the sum of `abs(values)` that `mask` keeps; 1.0 if the sum is zero."""
-    total = kept = 0.0
+    sums = []
     for part, flags in zip(batches(values.reshape([-1])), batches(mask.reshape([-1]))):
         magnitudes = magnitude(part)
-        total += float(magnitudes.sum())
-        kept += float(magnitudes.multiply_(flags.astype(magnitudes.dtype)).sum())
+        sums += [magnitudes.sum(), magnitudes.multiply_(flags.astype(magnitudes.dtype)).sum()]
+    on_host = paddle.stack(sums).tolist()
+    total, kept = sum(on_host[::2]), sum(on_host[1::2])
     return kept / total if total else 1.0

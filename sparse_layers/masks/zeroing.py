@@ -69,7 +69,9 @@ class CachedZeroing:
         The tensor must not be one that autograd has saved for a backward pass.
         """
         if _can_use_bitwise_and(tensor):
-            _paddle.and_into(_as_integers(tensor.detach()), self._widened_mask(tensor))
+            _paddle.and_into(
+                _as_integers(_paddle.local_values(tensor).detach()), self._widened_mask(tensor)
+            )
         else:
             zero_pruned(tensor, self._mask)
 
@@ -102,9 +104,8 @@ def _can_use_bitwise_and(tensor: Tensor) -> bool:
     """Whether a bitwise AND can zero `tensor`: it is contiguous, on a CPU, and Paddle has views."""
     return (
         _paddle.has_values(tensor)
-        and tensor.place.is_cpu_place()
-        and tensor.is_contiguous()
-        and _paddle.has_views()
+        and _paddle.takes_cpu_paths(tensor)
+        and _paddle.local_values(tensor).is_contiguous()
     )
 
 

@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
+from .._utils.arguments import as_keyword
 from .._utils.tensors import is_finite, magnitude, widened
 from .._utils.warnings import warn
 from ..masks.distributed import Replicas
@@ -38,7 +39,7 @@ def solver_for(method: object, has_data: bool) -> Solver | None:
 
     With data, the default is ADMM. Raise if needed data is missing, and warn if data is unused.
     """
-    name = "admm" if method is None and has_data else method
+    name = "admm" if method is None and has_data else as_keyword(method)
     solver = _SOLVERS.get(name) if isinstance(name, str) else None
     if solver and not has_data:
         raise ValueError(f'method="{name}" needs data=, a few batches of the model\'s inputs')
@@ -50,7 +51,7 @@ def solver_for(method: object, has_data: bool) -> Solver | None:
 
 def as_method(method: object) -> Method:
     """Return the scoring function for `method`: magnitude, or a user's function with checks."""
-    if method is None or (isinstance(method, str) and method == "magnitude"):
+    if method is None or (isinstance(method, str) and as_keyword(method) == "magnitude"):
         return lambda parameter, values: magnitude(values)
     if callable(method):
         replicas = Replicas()
@@ -68,7 +69,7 @@ def _call_score_function(function: ScoreFunction, parameter: Tensor, values: Ten
     The function gets the real Parameter, so it can read the name and gradient. The stored values
     are restored afterwards, which also undoes any write by the function.
     """
-    stored = parameter.detach().clone()
+    stored = _paddle.alias(parameter).clone()
     try:
         if values is not parameter:
             paddle.assign(values, _paddle.alias(parameter))

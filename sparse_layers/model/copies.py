@@ -1,43 +1,66 @@
-"""Copying a model for deployment and calibration."""
+"""The one way in which reports, calibration and deployment copy a model and run the copy."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
+import paddle
 from paddle import nn
 
 from .. import _paddle
 from .._paddle import parallel
-from .masking import finalize
-from .weights import WRAPPED
+from .._utils.copying import deep_copy
+from .masking import remove_masks, warn_before_shipping
+from .weights import WRAPPED, forget_reasons, list_layers, list_weights
+
+_running_a_copy = ContextVar("running_a_copy", default=False)
 
 
-def inference_copy(model: nn.Layer) -> nn.Layer:
-    """Return an independent, eager copy of `model` in eval mode, with its zeros but no masks."""
+def unwrapped(model: nn.Layer) -> nn.Layer:
+    """Return the model inside any DataParallel or fleet wrappers."""
     while parallel.is_wrapper(model):
         model = getattr(model, WRAPPED)
-    plain = finalize(_paddle.untraced_copy(model))
-    plain.eval()
-    return plain
+    return model
 
 
 @contextmanager
-def forbid_calls(model: nn.Layer) -> Iterator[None]:
-    """Make any call to a sublayer of `model` raise RuntimeError inside the block.
+def inference_copy(model: nn.Layer, *, for_shipping: bool = False) -> Iterator[nn.Layer]:
+    """Yield an independent, eager copy of `model` in eval mode, with its zeros but no masks.
 
-    Use this while a copy runs: a closure in the copy may still call the original model's layers.
+    Run the copy inside the block. There the current device is the model's, a call that reaches one
+    of the original's layers raises, and Paddle's random numbers are put back at the end.
+
+    Args:
+        model: The original, which is only read.
+        for_shipping: Whether to warn of a schedule that has not reached its target.
     """
+    model = unwrapped(model)
+    if for_shipping:
+        warn_before_shipping(list_weights(list_layers(model)))
+    plain = _paddle.untraced_copy(model, deep_copy)
+    named_layers = list_layers(plain)
+    remove_masks([weight for weight in list_weights(named_layers) if weight.binding])
+    for named in named_layers:
+        forget_reasons(named.layer)
+    plain.eval()
+    with ExitStack() as stack:
+        for parameter in model.parameters()[:1]:
+            if _paddle.has_values(parameter):
+                stack.enter_context(_paddle.on_device_of(parameter))
+        stack.callback(paddle.set_rng_state, paddle.get_rng_state())
+        stack.callback(_running_a_copy.reset, _running_a_copy.set(True))
+        for layer in model.sublayers(include_self=True):
+            stack.callback(layer.register_forward_pre_hook(_refuse_call).remove)
+        yield plain
 
-    def refuse(layer: nn.Layer, inputs: object) -> None:
+
+@paddle.jit.not_to_static
+def _refuse_call(layer: nn.Layer, inputs: object) -> None:
+    """Raise if a copy has called this layer of the original. Other threads may still call it."""
+    if _running_a_copy.get():
         raise RuntimeError(
-            f"a copy of the model called the original's {type(layer).__name__}, as it does through "
-            "a lambda that uses self; make that a method"
+            f"a copy of the model called the original's {type(layer).__name__}, through a global "
+            "variable or another object that was not copied; reach the layer through self"
         )
-
-    hooks = [layer.register_forward_pre_hook(refuse) for layer in model.sublayers()]
-    try:
-        yield
-    finally:
-        for hook in hooks:
-            hook.remove()

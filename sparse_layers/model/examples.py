@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import nn
 
+from .._utils.copying import deep_copy
 from .._utils.tensors import FLOAT_DTYPES, to_array
 
 
@@ -34,7 +35,7 @@ def call(model: nn.Layer, example: Any) -> Any:
 def outputs_on(model: nn.Layer, example: Any) -> list[NDArray[Any]]:
     """Run `model` on `example` and return its output tensors as NumPy arrays.
 
-    Paddle's random number state is restored afterwards.
+    Paddle's random number state is restored afterwards, so that two runs can be compared.
     """
     state = paddle.get_rng_state()
     try:
@@ -82,12 +83,18 @@ def _as_tensors(value: Any, dtype: Any) -> Any:
         # NumPy makes float64 unless it is told otherwise.
         return tensor.astype(dtype) if value.dtype == np.float64 and dtype is not None else tensor
     if isinstance(value, Mapping):
-        return {key: _as_tensors(item, dtype) for key, item in value.items()}
+        items = {key: _as_tensors(item, dtype) for key, item in value.items()}
+        if type(value) is dict or not isinstance(value, MutableMapping):
+            return items
+        own_type = deep_copy(value)  # whose attributes and methods the model may use
+        for key, item in items.items():
+            own_type[key] = item
+        return own_type
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*(_as_tensors(item, dtype) for item in value))
     if type(value) in (tuple, list):
         return type(value)(_as_tensors(item, dtype) for item in value)
-    return value
+    return deep_copy(value)  # such as a cache object, which the model appends to
 
 
 def _describe(value: Any) -> str:

@@ -12,7 +12,7 @@ from paddle import nn
 from .. import _paddle
 from .._paddle import parallel
 from .._paddle.private import is_instance_of, paddle_class_name
-from ..patterns.base import checked_int
+from .._utils.arguments import checked_int
 from ..patterns.layout import Layout
 
 # Gives the layout of one weight, from its layer and its shape.

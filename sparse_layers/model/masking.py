@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
-from paddle import Tensor, nn
+from paddle import nn
 
 from .. import _paddle
 from .._utils.interrupts import uninterrupted
@@ -30,15 +30,17 @@ def apply_masks(
     is not in `schedule_entries` leaves any schedule that it was in.
     """
     tensors = [weight.tensor for weight in updates]
-    forget_traces(tensors)
+    forget_traces(updates)
     attach_masks(plan, updates, schedule_entries or {})
     mask_master_weights(tensors)
 
 
-def forget_traces(weights: Iterable[Tensor]) -> None:
+def forget_traces(weights: Collection[Weight]) -> None:
     """Drop the cached `to_static` programs that use these weights, or warn that this failed."""
+    uses = (use for weight in weights for use in weight.uses)
+    layers = {named.layer for use in uses for named in use.owner.ancestry()}
     try:
-        _paddle.forget_traces(weights)
+        _paddle.forget_traces([weight.tensor for weight in weights], layers)
     except ImportError as error:
         warn(f"{error}. Until then, call to_static only after the masks are in place")
 
@@ -82,7 +84,7 @@ def finalize(model: Model) -> Model:
     """
     named_layers = list_layers(model)
     masked = [weight for weight in list_weights(named_layers) if weight.binding]
-    warn_if_unfinished(masked)
+    warn_before_shipping(masked)
     with uninterrupted():
         remove_masks(masked)
         for named in named_layers:
@@ -90,8 +92,11 @@ def finalize(model: Model) -> Model:
     return model
 
 
-def warn_if_unfinished(weights: list[Weight]) -> None:
-    """Warn of each schedule that has not yet brought these weights to their target."""
+def warn_before_shipping(weights: list[Weight]) -> None:
+    """Warn if these weights are about to be shipped short of their target, or with lost writes."""
+    for binding in filter(None, (weight.binding for weight in weights)):
+        binding.warn_if_stale_average()
+        binding.warn_if_written_behind_mask()
     for runner in schedules_of(weight.binding for weight in weights):
         runner.warn_if_unfinished()
 
@@ -103,7 +108,7 @@ def remove_masks(weights: list[Weight]) -> None:
     """
     if not weights:
         return
-    forget_traces(weight.tensor for weight in weights)
+    forget_traces(weights)
     for weight in weights:
         binding = weight.binding
         assert binding is not None

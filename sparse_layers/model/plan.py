@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Union
 
+from .. import _paddle
 from .._utils.tables import listed
 from .._utils.tensors import is_finite
 from .._utils.warnings import warn
 from ..masks.distributed import refuse_stage_3
 from ..masks.hooks import bindings_of, mask_name
-from ..patterns import Pattern, PatternLike, as_pattern
+from ..patterns import EXISTING, Pattern, PatternLike, as_pattern, is_existing
+from .existing import existing_pattern, existing_support, why_not_sparse
 from .layer_types import missing_weights
-from .selectors import Selectors, select
+from .selectors import Selection, Selectors
 from .weights import NamedLayer, Weight, list_weights
 
 Patterns = Union[PatternLike, Mapping[Any, Union[PatternLike, None]]]
@@ -25,10 +27,21 @@ class AlwaysSparse:
 
 @dataclass
 class Plan:
-    """Weights to prune together, by pattern, and the reason for each weight left dense."""
+    """What a call will prune, and why each other weight stays dense.
+
+    Attributes:
+        groups: Each pattern, with the weights that are pruned to it together.
+        dense: The reason for each weight that is not pruned.
+        unprunable: The weights in `dense` that the user did ask to prune.
+        existing: The weights in `groups` whose masks are the zeros that they already have.
+        named: The weights that the user picked by `include` or `force`.
+    """
 
     groups: list[tuple[Pattern, list[Weight]]] = field(default_factory=list)
     dense: dict[Weight, str] = field(default_factory=dict)
+    unprunable: list[Weight] = field(default_factory=list)
+    existing: set[Weight] = field(default_factory=set)
+    named: set[Weight] = field(default_factory=set)
 
 
 def make_plan(
@@ -40,34 +53,34 @@ def make_plan(
 ) -> Plan:
     """Resolve the pattern and selector arguments of `sparsify` into a `Plan`."""
     weights = list_weights(named_layers)
-    everything = set(weights)
+    everything, select = set(weights), Selection(named_layers, weights).select
     if isinstance(patterns, Mapping):
-        rules = [
-            (select(key, "pattern key", named_layers, weights), _pattern_for(key, value))
-            for key, value in patterns.items()
-        ]
+        rules = [(select(k, "pattern key"), _pattern_for(k, v)) for k, v in patterns.items()]
     else:
-        rules = [(everything, as_pattern(patterns))]
-    included = everything if include is None else select(include, "include", named_layers, weights)
-    excluded = select(() if exclude is None else exclude, "exclude", named_layers, weights)
-    forced = select(() if force is None else force, "force", named_layers, weights)
+        rules = [(everything, EXISTING if is_existing(patterns) else as_pattern(patterns))]
+    included = everything if include is None else select(include, "include")
+    excluded = select(() if exclude is None else exclude, "exclude")
+    forced = select(() if force is None else force, "force")
     for named in named_layers:
         for name in missing_weights(named.layer):
             raise ValueError(f'{named} has no parameter "{name}", which register_layer named')
 
     skipped = dict.fromkeys(everything - included, "not in include")
-    return plan_for(weights, rules, skipped | dict.fromkeys(excluded, "excluded"), forced)
+    plan = plan_for(weights, rules, skipped | dict.fromkeys(excluded, "excluded"), forced)
+    plan.named = forced if include is None else forced | included
+    return plan
 
 
 def plan_for(
     weights: list[Weight],
-    rules: Sequence[tuple[set[Weight], Pattern | None]],
+    rules: Sequence[tuple[set[Weight], Pattern | str | None]],
     skipped: Mapping[Weight, str],
     forced: set[Weight],
 ) -> Plan:
     """Return a plan that gives each weight the pattern of the first rule that contains it.
 
-    A weight in `skipped` stays dense, for the reason given there.
+    A rule's pattern may also be `EXISTING` or None. A weight in `skipped` stays dense, for the
+    reason given there.
 
     Raises:
         ValueError: If the plan prunes nothing, or includes a weight that cannot be ranked.
@@ -75,16 +88,21 @@ def plan_for(
     for weight in weights:
         refuse_stage_3(weight.tensor)
     plan, unclaimed = Plan(dense=dict(skipped)), set(weights) - set(skipped)
+    position = {weight: index for index, weight in enumerate(weights)}
     for matched, pattern in rules:
-        claimed = [weight for weight in weights if weight in matched and weight in unclaimed]
+        claimed = sorted(matched & unclaimed, key=position.__getitem__)
         unclaimed -= matched
         if pattern is None:
             plan.dense |= dict.fromkeys(claimed, "its pattern is None")
-            continue
-        reasons = {weight: _why_not_pruned(weight, pattern, weight in forced) for weight in claimed}
-        plan.dense |= {weight: reason for weight, reason in reasons.items() if reason}
-        if group := [weight for weight, reason in reasons.items() if not reason]:
-            plan.groups.append((pattern, group))
+        elif isinstance(pattern, str):
+            for weight in claimed:
+                _plan_existing(plan, weight)
+        else:
+            reasons = {w: _why_not_pruned(w, pattern, w in forced) for w in claimed}
+            plan.dense |= {weight: reason for weight, reason in reasons.items() if reason}
+            plan.unprunable += [weight for weight, reason in reasons.items() if reason]
+            if group := [weight for weight, reason in reasons.items() if not reason]:
+                plan.groups.append((pattern, group))
     plan.dense |= dict.fromkeys(unclaimed, "no pattern key matches it")
 
     if not plan.groups:
@@ -95,10 +113,24 @@ def plan_for(
     return plan
 
 
-def _pattern_for(key: object, value: object) -> Pattern | None:
+def _plan_existing(plan: Plan, weight: Weight) -> None:
+    """Add `weight` to the plan under the pattern of its own zeros, or say why it stays dense."""
+    if obstacle := weight.obstacle():
+        plan.dense[weight] = obstacle
+        return
+    with _paddle.computing_on(weight.tensor):
+        support = existing_support(weight)
+        if reason := why_not_sparse(support):
+            plan.dense[weight] = reason
+        else:
+            plan.groups.append((existing_pattern(weight, support), [weight]))
+            plan.existing.add(weight)
+
+
+def _pattern_for(key: object, value: object) -> Pattern | str | None:
     """Parse one value of a pattern mapping, and name its `key` in any error. None stays None."""
     try:
-        return None if value is None else as_pattern(value)
+        return None if value is None else EXISTING if is_existing(value) else as_pattern(value)
     except (TypeError, ValueError) as error:
         where = f'"{key}"' if isinstance(key, str) else repr(key)
         raise type(error)(f"for {where}: {error}") from None

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import re
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
+from fnmatch import fnmatchcase, translate
 from typing import Union
 
 from paddle import Tensor, nn
@@ -15,37 +18,70 @@ Selector = Union[str, type[nn.Layer], nn.Layer]
 Selectors = Union[Selector, Iterable[Selector]]
 
 
-def select(
-    selectors: Selectors, argument: str, named_layers: list[NamedLayer], weights: list[Weight]
-) -> set[Weight]:
-    """Return the weights that any of `selectors` picks, under any of their names.
+class Selection:
+    """Resolves selectors against one model. A name costs the same in a model of any size."""
 
-    Raises:
-        TypeError: For something that is not a selector.
-        ValueError: For a selector that matches nothing. Both errors mention `argument`.
-    """
-    selected = set()
-    for selector in _as_list(selectors, argument):
-        picked = picked_by(selector, named_layers, weights)
-        if picked is None:
-            raise ValueError(_no_match_message(selector, argument, named_layers))
-        selected |= picked
-    return selected
+    def __init__(self, named_layers: list[NamedLayer], weights: list[Weight]) -> None:
+        self._named_layers = named_layers
+        self._by_name: dict[str, list[NamedLayer]] = defaultdict(list)
+        self._by_layer: dict[int, list[NamedLayer]] = defaultdict(list)
+        for named in named_layers:
+            self._by_layer[id(named.layer)].append(named)
+            for name in {named.name, _strip_wrappers(named.name)}:
+                self._by_name[name].append(named)
+        self._names = sorted(self._by_name)
+        self._inside: dict[NamedLayer, set[Weight]] = defaultdict(set)
+        self._by_attribute: dict[str, dict[NamedLayer, Weight]] = defaultdict(dict)
+        for weight in weights:
+            for use in weight.uses:
+                self._by_attribute[use.attribute][use.owner] = weight
+                for container in use.owner.ancestry():
+                    self._inside[container].add(weight)
 
+    def select(self, selectors: Selectors, argument: str) -> set[Weight]:
+        """Return the weights that any of `selectors` picks, under any of their names.
 
-def picked_by(
-    selector: Selector, named_layers: list[NamedLayer], weights: list[Weight]
-) -> set[Weight] | None:
-    """Return the weights that one selector picks; None if it matches no weight and no layer."""
-    matched = {named for named in named_layers if _matches_layer(selector, named)}
-    picked = {
-        weight
-        for weight in weights
-        for use in weight.uses
-        if not matched.isdisjoint(use.owner.ancestry())
-        or _matches_weight(selector, use.owner, use.attribute)
-    }
-    return picked if matched or picked else None
+        Raises:
+            TypeError: For something that is not a selector.
+            ValueError: For a selector that matches nothing. Both errors mention `argument`.
+        """
+        selected = set()
+        for selector in _as_list(selectors, argument):
+            picked = self.picked_by(selector)
+            if picked is None and isinstance(selector, str) and selector.strip():
+                picked = self.picked_by(selector.strip())
+            if picked is None:
+                raise ValueError(_no_match_message(selector, argument, self._named_layers))
+            selected |= picked
+        return selected
+
+    def picked_by(self, selector: Selector) -> set[Weight] | None:
+        """Return the weights that one selector picks; None if it matches no weight and no layer."""
+        matched = self._layers_matching(selector)
+        picked = set().union(*(self._inside[named] for named in matched))
+        if isinstance(selector, str):
+            # The last part is literal, or a glob such as "*t" would match every ".weight".
+            layer, _, attribute = selector.rpartition(".")
+            if owners := self._by_attribute.get(attribute):
+                picked |= {owners[n] for n in self._layers_matching(layer) if n in owners}
+        return picked if matched or picked else None
+
+    def _layers_matching(self, selector: Selector) -> list[NamedLayer]:
+        """Return the layers that `selector` itself matches, by class, identity, name or glob."""
+        if isinstance(selector, type):
+            return [named for named in self._named_layers if isinstance(named.layer, selector)]
+        if not isinstance(selector, str):
+            return self._by_layer.get(id(selector), [])
+        names = {n for glob in {selector, _strip_wrappers(selector)} for n in self._matching(glob)}
+        return [named for name in names for named in self._by_name.get(name, ())]
+
+    def _matching(self, glob: str) -> list[str]:
+        """Return `glob` itself, and the layer names that it matches."""
+        prefix = re.split(r"[*?[]", glob)[0]
+        if prefix == glob:
+            return [glob]
+        start, end = (bisect_left(self._names, prefix + after) for after in ("", "\U0010ffff"))
+        return [glob, *filter(re.compile(translate(glob)).match, self._names[start:end])]
 
 
 def covers(glob: str, key: str) -> bool:
@@ -65,31 +101,14 @@ def _as_list(selectors: object, argument: str) -> list[Selector]:
     single = (str, bytes, nn.Layer, Tensor, Mapping)
     several = isinstance(selectors, Iterable) and not isinstance(selectors, single)
     items = list(selectors) if several else [selectors]  # type: ignore[call-overload]
+    # A Sequential's layers are named by their numbers, which YAML gives as integers.
+    items = [str(item) if type(item) is int else item for item in items]
     for item in items:
         is_class = isinstance(item, type) and issubclass(item, nn.Layer)
         if not (is_class or isinstance(item, (str, nn.Layer))):
             got = item.__name__ if isinstance(item, type) else type(item).__name__
             raise TypeError(f"{argument} takes names, globs, layer classes and layers, got {got}")
     return items
-
-
-def _matches_layer(selector: Selector, named: NamedLayer) -> bool:
-    """Whether `selector` matches this layer itself, by class, identity, name or glob."""
-    if isinstance(selector, type):
-        return isinstance(named.layer, selector)
-    if not isinstance(selector, str):
-        return named.layer is selector
-    spellings = [(named.name, selector), (_strip_wrappers(named.name), _strip_wrappers(selector))]
-    return any(name == glob or fnmatchcase(name, glob) for name, glob in spellings)
-
-
-def _matches_weight(selector: Selector, named: NamedLayer, attribute: str) -> bool:
-    """Whether `selector` is a string such as "fc.weight" that names this parameter of the layer."""
-    # The last part is literal, or a glob such as "*t" would match every ".weight".
-    if not isinstance(selector, str):
-        return False
-    layer, _, last = selector.rpartition(".")
-    return last == attribute and _matches_layer(layer, named)
 
 
 def _strip_wrappers(name: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import prod
 
 import paddle
 from paddle import Tensor, nn
@@ -24,6 +25,7 @@ from .layer_types import (
 
 WRAPPED = "_layers"  # where DataParallel and fleet's wrappers keep the model
 _REASONS_ATTRIBUTE = "_sparse_layers_dense"
+_LARGEST_CONSTANT_TABLE = 256  # values
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +90,7 @@ class Weight:
         if 0 in self.tensor.shape:
             return "empty weight"
         if not _paddle.has_values(self.tensor):
-            return "holds no local values: not initialised yet, or a distributed tensor"
+            return "holds no local values: not initialised yet, or a sharded distributed tensor"
         return None
 
     def why_dense_by_default(self) -> str | None:
@@ -98,6 +100,10 @@ class Weight:
                 return TIED
             if use.layout and (reason := why_dense_by_default(use.owner.layer, use.layout)):
                 return reason
+        layout = self.main_use.layout
+        is_small = layout and layout.stack[1] == 1 and prod(layout.shape) <= _LARGEST_CONSTANT_TABLE
+        if is_small and self.tensor.stop_gradient:
+            return "small, frozen and with one output, so a table of constants"
         return None
 
     def remember_reason(self, reason: str) -> None:

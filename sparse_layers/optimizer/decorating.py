@@ -66,9 +66,12 @@ def wrap_method(optimizer: Any, name: str, wrapper: Callable[..., Any], *state: 
         vars(optimizer)[name] = functools.update_wrapper(bound, method, updated=())
 
 
-def parameters_of(optimizer: Any) -> list[Tensor]:
+def parameters_of(optimizer: Any, in_step: bool = False) -> list[Tensor]:
     """Return the Parameters that a decorated optimizer updates, on this rank or another."""
-    return vars(optimizer)[_DECORATED_ATTRIBUTE].sharding.parameters()
+    sharding = vars(optimizer)[_DECORATED_ATTRIBUTE].sharding
+    if in_step:
+        sharding.note_step()
+    return sharding.parameters()
 
 
 def check_optimizer(optimizer: object) -> None:
@@ -90,7 +93,9 @@ def _masked_update(
         # `step` and `minimize` call `_apply_optimize`; the outermost call masks, once.
         decorated.running.update((id(weight), weight) for weight in named)
         return method(*args, **kwargs)
+    decorated.sharding.note_step()
     decorated.check_mode()
+    positions.resume_if_loaded_in_place(decorated)
     weights = decorated.weights(named)
     active_runners = [
         runner for runner in schedules_of(map(binding_of, weights.values())) if runner.is_running

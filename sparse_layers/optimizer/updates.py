@@ -13,6 +13,8 @@ from .. import _paddle
 from ..masks import Binding, ScheduleHooks, binding_of
 from ..masks.distributed import Sharding
 
+_decorated: _paddle.WeakRegistry[DecoratedOptimizer] = _paddle.WeakRegistry()
+
 
 class DecoratedOptimizer:
     """The state that an optimizer's wrapped methods share."""
@@ -21,6 +23,13 @@ class DecoratedOptimizer:
         self.optimizer = optimizer
         self.sharding = Sharding(optimizer)
         self.running: dict[int, Tensor] | None = None  # the weights of the update in progress
+        # The schedule positions in the last state dict, with the values that they had then.
+        self.handed_out: dict[str, tuple[Tensor, int]] = {}
+        _decorated.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _decorated.add(self)
 
     def check_mode(self) -> None:
         """Raise RuntimeError if there are masked weights and the sharding settings break masks."""
@@ -87,8 +96,13 @@ def optimizers_of(weights: Iterable[Tensor]) -> list[Any]:
     return [decorated.optimizer for decorated in _find_decorated(weights)]
 
 
+def all_decorated() -> list[DecoratedOptimizer]:
+    """Return every live `DecoratedOptimizer`."""
+    return _decorated.alive()
+
+
 def _find_decorated(weights: Iterable[Tensor]) -> list[DecoratedOptimizer]:
     """Return every live `DecoratedOptimizer` that updates any of `weights`."""
     ids = {id(weight) for weight in weights}
-    found = _paddle.live_instances(DecoratedOptimizer) if ids else []
+    found = all_decorated() if ids else []
     return [decorated for decorated in found if not ids.isdisjoint(decorated.weights())]

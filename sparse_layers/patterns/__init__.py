@@ -6,28 +6,55 @@ import re
 from numbers import Real
 from typing import Union
 
+from .._utils.arguments import as_keyword, parsed_number
 from .base import Pattern, ScoreSource
 from .block import Block
 from .nm import NM
 from .unstructured import Unstructured
 
-__all__ = ["NM", "Block", "Pattern", "PatternLike", "ScoreSource", "Unstructured", "as_pattern"]
+__all__ = [
+    "EXISTING",
+    "NM",
+    "Block",
+    "Pattern",
+    "PatternLike",
+    "ScoreSource",
+    "Unstructured",
+    "as_pattern",
+    "is_existing",
+]
 
 PatternLike = Union[Pattern, str, float]
+EXISTING = "existing"
 
 
 def as_pattern(value: object) -> Pattern:
     """Return `value` as a pattern: `"2:4"` is `NM(2, 4)` and `0.9` is `Unstructured(0.9)`."""
     if isinstance(value, Pattern):
         return value
-    if isinstance(value, Real):
+    text = as_keyword(value)
+    if isinstance(text, str) and (match := re.fullmatch(r"(\d+)\s*:\s*(\d+)", text)):
+        return NM(int(match[1]), int(match[2]))
+    if isinstance(value, int) and 0 < value // 60 < value % 60:
+        n, m = divmod(value, 60)
+        percentage = f"for {value}% write {value / 100:g}. " if value < 100 else ""
+        raise ValueError(
+            f"sparsity is the fraction to prune and must be above 0 and below 1, got {value}; "
+            f'{percentage}YAML reads an unquoted {n}:{m} as {value}, so for N:M write "{n}:{m}" '
+            "in quotes"
+        )
+    if isinstance(value, Real) or parsed_number(value) is not None:
         return Unstructured(value)  # type: ignore[arg-type]
     advice = (
         'write N:M as "2:4", a sparsity as a number such as 0.9, or use NM, Unstructured, Block'
     )
+    if is_existing(value):
+        raise ValueError(f'the pattern "{EXISTING}" is for sparsify alone; here, {advice}')
     if not isinstance(value, str):
         raise TypeError(f"pattern={value!r} is not a pattern; {advice}")
-    match = re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", value)
-    if match is None:
-        raise ValueError(f'pattern="{value}" is not a pattern; {advice}')
-    return NM(int(match[1]), int(match[2]))
+    raise ValueError(f'pattern="{value}" is not a pattern; {advice}')
+
+
+def is_existing(value: object) -> bool:
+    """Whether `value` asks for masks at the zeros that the weights already have."""
+    return isinstance(value, str) and as_keyword(value) == EXISTING

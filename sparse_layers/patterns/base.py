@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from numbers import Integral, Real
 from typing import Callable
 
 from paddle import Tensor
 
+from .._utils.arguments import parsed_number
 from .layout import Layout
 
 # Computes one weight's scores on demand, so the scores of all weights need not fit in memory.
@@ -68,18 +68,11 @@ class Pattern(ABC):
         return False
 
 
-def checked_int(value: object, name: str) -> int:
-    """Return `value` as an int, or raise TypeError if it is not an integer or is a bool."""
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be a whole number, got {value!r}")
-    return int(value)
-
-
 def checked_sparsity(value: object) -> float:
     """Return `value` as a float, or raise unless it is a number above 0 and below 1."""
-    if isinstance(value, bool) or not isinstance(value, Real):
+    sparsity = parsed_number(value)
+    if sparsity is None:
         raise TypeError(f"sparsity must be a number between 0 and 1, got {value!r}")
-    sparsity = float(value)
     if not 0 < sparsity < 1:
         hint = f"; for {sparsity:g}% write {sparsity / 100:g}" if 1 < sparsity < 100 else ""
         raise ValueError(

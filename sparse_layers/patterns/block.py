@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import paddle
 from paddle import Tensor
 
+from .._utils.arguments import checked_int
 from .._utils.tensors import count
-from .base import Pattern, checked_int, checked_sparsity, kept_of, percent
+from .base import Pattern, checked_sparsity, kept_of, percent
 from .layout import Layout
 from .ranking import keep_highest
 from .tiles import from_tiles, tiles_along, to_tiles

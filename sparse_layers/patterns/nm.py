@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from paddle import Tensor
 
-from .base import Pattern, checked_int
+from .._utils.arguments import checked_flag, checked_int
+from .base import Pattern
 from .layout import Layout
 from .ranking import PAIRWISE_LIMIT, keep_highest
 from .tiles import from_tiles, to_tiles
@@ -41,9 +42,7 @@ class NM(Pattern):
             raise ValueError(
                 f'pattern "{n}:{m}" must keep n of every m weights, with 0 < n < m{hint}'
             )
-        if not isinstance(transposable, bool):
-            raise TypeError(f"transposable must be True or False, got {transposable!r}")
-        vars(self).update(n=n, m=m, transposable=transposable)
+        vars(self).update(n=n, m=m, transposable=checked_flag(transposable, "transposable"))
 
     def __str__(self) -> str:
         return f"{self.n}:{self.m}" + (" transposable" if self.transposable else "")

@@ -11,12 +11,12 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .._utils.tensors import batches
+from .._utils.tensors import batch_size, batches
 
 # A 4 x 4 tile has at most 90 such masks. A 5 x 5 tile has 2,040 and a 6 x 6 tile 297,200.
 _EXHAUSTIVE_LIMIT = 4
-# Tiles are solved in batches of this many weights, which bounds the working memory.
-_BATCH_WEIGHTS = 2**17
+# Solving tiles needs much working memory, so their batches are smaller than usual by this factor.
+_BATCH_DIVISOR = 4
 _BALANCING_SWEEPS = 4
 
 
@@ -45,7 +45,9 @@ def greedy_masks(tiles: Tensor, n: int, whole: Tensor) -> Tensor:
 def _in_batches(tiles: Tensor) -> Iterator[Tensor]:
     """Yield the tiles in batches, as float64."""
     # The greedy search takes m * m steps for any batch size, so large tiles need large batches.
-    for piece in batches(tiles, max(_BATCH_WEIGHTS, 1024 * tiles.shape[1] ** 2)):
+    for piece in batches(
+        tiles, max(batch_size(tiles) // _BATCH_DIVISOR, 1024 * tiles.shape[1] ** 2)
+    ):
         # float64 keeps sums of scores from rounding, and a GPU from multiplying in TF32.
         yield piece.astype("float64")
 

@@ -8,6 +8,7 @@ from math import prod
 
 from paddle import Tensor
 
+from .._utils.arguments import as_keyword
 from .._utils.tensors import count
 from .base import Pattern, ScoreSource, checked_sparsity, kept_of, percent
 from .layout import Layout
@@ -34,9 +35,9 @@ class Unstructured(Pattern):
     allocation: str
 
     def __init__(self, sparsity: float, *, allocation: str = "uniform") -> None:
-        if allocation not in _ALLOCATIONS:
+        if as_keyword(allocation) not in _ALLOCATIONS:
             raise ValueError(f'allocation must be "uniform", "global" or "erk", got {allocation!r}')
-        vars(self).update(sparsity=checked_sparsity(sparsity), allocation=allocation)
+        vars(self).update(sparsity=checked_sparsity(sparsity), allocation=as_keyword(allocation))
 
     def __str__(self) -> str:
         kind = "unstructured" if self.allocation == "uniform" else self.allocation

@@ -11,18 +11,18 @@ import paddle
 from paddle import Tensor, nn
 
 from .. import _paddle
-from .._paddle.traces import trace
+from .._paddle.traces import Trace, trace
+from .._utils.arguments import checked_int
 from .._utils.arrays import Array
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import widened
 from .._utils.warnings import warn
-from ..model.copies import forbid_calls, inference_copy
+from ..model.copies import inference_copy
 from ..model.examples import arguments_of, as_tensors, largest, outputs_on
 from ..model.plan import Patterns, make_plan
 from ..model.weights import Weight, list_layers, list_weights
 from ..optimizer import copy_to_master_weights
 from ..patterns import NM
-from ..patterns.base import checked_int
 from .graph import Axis, ChannelGraph
 from .search import find_permutation, kept_sum, plain_nm
 from .summary import LayerGain, Summary
@@ -74,9 +74,7 @@ def permute_channels(
         raise ValueError(f"{weight} has a mask; permute_channels goes before sparsify")
     groups = make_plan(named_layers, pattern, None, (), ()).groups
     patterns = {weight: plain_nm(own) for own, weights in groups for weight in weights}
-    copied = inference_copy(model)
-    with forbid_calls(model):
-        expected = outputs_on(copied, example)
+    expected = _outputs_after_reordering(model, example, [])
     if not expected:
         raise ValueError("the model must return tensors, or tuples, lists or dicts of them")
     if any(np.isnan(output).any() for output in expected):
@@ -96,12 +94,31 @@ def permute_channels(
             channels.reason = "no order keeps more"
         else:
             channels.order = order
-    _reorder(_paddle.tensors_of(copied), channel_sets)
-    _check_same(expected, outputs_on(copied, example), tensors[0].dtype)
+    _check_same(expected, _outputs_after_reordering(model, example, channel_sets), tensors[0].dtype)
     with uninterrupted():
         copy_to_master_weights(_reorder(tensors, channel_sets))
     reasons = {weight: channels.reason for channels in channel_sets for weight in channels.readers}
     return _summary(patterns, before, reasons, [id(tensor) for tensor in tensors])
+
+
+def _outputs_after_reordering(
+    model: nn.Layer, example: Any, channel_sets: list[_Channels]
+) -> list[Array]:
+    """Return the outputs of a copy of the model in which these channels have their new order."""
+    # Under TF32, a sum in another order would differ by more than the check allows.
+    with inference_copy(model) as copied, _paddle.without_tf32():
+        _reorder(_paddle.tensors_of(copied), channel_sets)
+        return outputs_on(copied, example)
+
+
+def _trace_in_mode(model: nn.Layer, example: Any, names: list[str], training: bool) -> Trace:
+    """Trace a copy of the model, whose parameters and buffers get these names."""
+    with inference_copy(model) as copied:
+        if training:
+            copied.train()
+        for name, tensor in zip(names, _paddle.tensors_of(copied)):
+            tensor.name = name
+        return trace(copied, *arguments_of(as_tensors(example, copied)))
 
 
 def _trace_channel_graph(model: nn.Layer, example: Any) -> ChannelGraph:
@@ -109,17 +126,12 @@ def _trace_channel_graph(model: nn.Layer, example: Any) -> ChannelGraph:
 
     A failure to trace raises in eval mode, and only warns in train mode.
     """
+    # Names need not be unique in a model, so the copy's tensors are named by number.
     names = list(map(_traced_name, range(len(_paddle.tensors_of(model)))))
     traces = []
     for training in (False, True):
-        copied = inference_copy(model)
-        if training:
-            copied.train()
-        # Names need not be unique in a model, so the copy's tensors are named by number.
-        for name, tensor in zip(names, _paddle.tensors_of(copied)):
-            tensor.name = name
         try:
-            traces.append(trace(copied, *arguments_of(as_tensors(example, copied))))
+            traces.append(_trace_in_mode(model, example, names, training))
         except Exception as error:
             problem = f"{type(error).__name__}: {str(error).strip()}"
             if not training:

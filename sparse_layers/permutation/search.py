@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import paddle
 
+from .._utils.arguments import checked_int
 from .._utils.arrays import Array
 from .._utils.tensors import to_array
 from ..patterns import NM, PatternLike, as_pattern
-from ..patterns.base import checked_int
 
 # A wide matrix is searched in stripes of this many columns, drawn at random in each pass.
 _STRIPE, _PASSES = 128, 3

@@ -11,6 +11,7 @@ import paddle
 from paddle import nn
 
 from .. import _paddle
+from ..model.copies import inference_copy, unwrapped
 from ..model.examples import call
 from ..model.interception import intercepting
 from ..model.layer_types import CONVOLUTIONS, TRANSPOSED
@@ -24,13 +25,7 @@ class LayerShapes:
     """The input and output shapes of each layer, from one forward pass of a copy of the model."""
 
     def __init__(self, model: nn.Layer, example: Any) -> None:
-        # An untraced copy shows every call, and leaves the model's statistics and weights alone.
-        copied = _paddle.untraced_copy(model)
-        copied.eval()
-        originals = {
-            in_copy.layer: in_model.layer
-            for in_model, in_copy in zip(list_layers(model), list_layers(copied))
-        }
+        originals: dict[nn.Layer, nn.Layer] = {}
         self._shapes: dict[nn.Layer, list[tuple[Shape, Shape]]] = defaultdict(list)
 
         def record(layer: nn.Layer, args: Any, kwargs: Any, forward: Callable[[], Any]) -> Any:
@@ -39,8 +34,11 @@ class LayerShapes:
             self._shapes[originals[layer]].append(shapes)
             return result
 
-        with intercepting(originals, record):
-            call(copied, example)
+        with inference_copy(model) as copied:
+            pairs = zip(list_layers(copied), list_layers(unwrapped(model)))
+            originals |= {in_copy.layer: in_model.layer for in_copy, in_model in pairs}
+            with intercepting(originals, record):
+                call(copied, example)
 
     def tokens(self, layer: nn.Layer, layout: Layout) -> int | None:
         """Return how many input vectors the layer's weight multiplied, over all calls.

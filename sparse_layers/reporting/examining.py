@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from heapq import merge
 from math import prod
+from operator import methodcaller
 from typing import Any
 
 from paddle import Tensor, nn
@@ -14,8 +16,10 @@ from .. import _paddle
 from .._utils import bitmaps
 from .._utils.tensors import count, dtype_name, is_finite, nonzero
 from ..masks import Binding
+from ..masks.averaging import has_fractions
 from ..masks.hooks import bindings_of
-from ..model.weights import NamedLayer, Weight, list_layers, list_weights
+from ..model.layer_types import TRANSPOSED
+from ..model.weights import LayerUse, NamedLayer, Weight, list_layers, list_weights
 from ..patterns import NM, Pattern
 from ..patterns.layout import Layout
 from . import plots, tensor_cores
@@ -63,10 +67,12 @@ def report(model: nn.Layer, example: Any = None) -> Report:
     named_layers = list_layers(model)
     order = {named: index for index, named in enumerate(named_layers)}
     calls = None if example is None else LayerShapes(model, example)
-    found = []
+    found, stalled = [], cache(methodcaller("why_stalled"))
     for weight in list_weights(named_layers):
         users = {use.owner.layer: use.layout for use in weight.uses}
-        entry = _with_multiply_adds(_with_kernel_choice(weight, _examine(weight)), calls, users)
+        entry = _with_multiply_adds(
+            _with_kernel_choice(weight, _examine(weight, stalled)), calls, users
+        )
         found.append((weight.main_use.owner, entry))
     # Packed weights are not parameters, so they are listed separately and merged in layer order.
     entries = merge(found, _packed_entries(named_layers, calls), key=lambda pair: order[pair[0]])
@@ -116,7 +122,7 @@ def _packed_entries(
                 yield named, _with_multiply_adds(entry, calls, {named.layer: choice.layout})
 
 
-def _examine(weight: Weight) -> LayerReport:
+def _examine(weight: Weight, why_stalled: Callable[[Any], str | None]) -> LayerReport:
     """Measure one weight, check it against its mask and pattern, and return its report entry."""
     use, tensor, binding = weight.main_use, weight.tensor, weight.binding
     size, sparsity = prod(tensor.shape), 0.0
@@ -133,7 +139,7 @@ def _examine(weight: Weight) -> LayerReport:
             fields = _size_fields(weight, non_zeros)
             if use.layout and non_zeros < size:
                 fields |= _structure_fields(
-                    use.layout, use.layout.to_matrices(support), dtype_name(tensor)
+                    use, use.layout.to_matrices(support), dtype_name(tensor)
                 )
             if binding:
                 pattern = binding.current_pattern()
@@ -150,7 +156,9 @@ def _examine(weight: Weight) -> LayerReport:
         if binding.schedule_entry.target.ranks_jointly and valid and not runner.is_running:
             target = sparsity  # training has settled each layer's share
         fields.update(target_sparsity=target, schedule=str(runner))
-        reason = None if runner.is_running and valid else reason
+        if runner.is_running and valid:
+            reason = why_stalled(runner)
+            valid = reason is None
     others = [f"{u.owner.name}.{u.attribute}".lstrip(".") for u in weight.uses if u is not use]
     return LayerReport(
         name=use.owner.name,
@@ -176,10 +184,15 @@ def _size_fields(weight: Weight, non_zeros: int) -> dict[str, Any]:
     return {"dense_bytes": size * item, "packed_bytes": packed}
 
 
-def _structure_fields(layout: Layout, support: Tensor, dtype: str) -> dict[str, Any]:
+def _structure_fields(use: LayerUse, support: Tensor, dtype: str) -> dict[str, Any]:
     """Return the `LayerReport` fields for the plot's close-up and for sparse tensor cores."""
     found: dict[str, Any] = {"_corner": plots.corner_of(support)}
-    if not NM(2, 4).obstacle(layout) and NM(2, 4).fits(support):
+    layout = use.layout
+    if layout is None or NM(2, 4).obstacle(layout) or not NM(2, 4).fits(support):
+        return found
+    if isinstance(use.owner.layer, TRANSPOSED):
+        found.update(tensor_core_obstacle="transposed convolution")
+    else:
         obstacle = tensor_cores.why_not(layout, dtype)
         found.update(fits_tensor_cores=obstacle is None, tensor_core_obstacle=obstacle)
         found.update(tensor_core_dtypes=tensor_cores.dtypes_for(layout))
@@ -190,6 +203,9 @@ def _why_invalid(binding: Binding, pattern: Pattern | None) -> str | None:
     """Return why a masked weight's values or mask are invalid, or None if they are valid."""
     if not is_finite(binding.weight):
         return "holds NaN or infinity"
+    binding.warn_if_stale_average()
+    if binding.has_stale_mask or has_fractions(binding.mask):
+        return "an EMA has averaged its mask or left it behind; sparsify it again"
     mask = nonzero(binding.mask)
     leaked = 0 if binding.keeps_pruned_values else count(nonzero(binding.weight) & ~mask)
     if leaked:

@@ -7,9 +7,9 @@ from typing import Any
 
 from paddle import Tensor
 
+from .._utils.arguments import checked_int
 from ..masks import Binding
 from ..patterns import Pattern
-from ..patterns.base import checked_int
 from .state import ScheduleState
 
 
@@ -42,8 +42,13 @@ class Schedule(ABC):
         """Whether the schedule needs the gradient at pruned positions too."""
         return False
 
-    def on_gradient(self, state: ScheduleState, binding: Binding, gradient: Tensor) -> Tensor:
-        """Receive a weight's gradient before it is masked, and return the gradient to use."""
+    def on_gradient(
+        self, state: ScheduleState, binding: Binding, gradient: Tensor, is_total: bool
+    ) -> Tensor:
+        """Receive a weight's gradient before it is masked, and return the gradient to use.
+
+        With `is_total`, the gradient has already been added to those of earlier backward passes.
+        """
         return gradient
 
     def before_update(self, state: ScheduleState, optimizer: Any) -> None:  # noqa: B027

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import paddle
+from paddle import Tensor
+
+from .. import _paddle
 from .._utils.tensors import count, nonzero
 from ..masks import Binding
-from ..masks.update import compute_masks
+from ..masks.update import Candidate, compute_masks
 from ..patterns import Pattern
 from .base import Schedule, checked_steps
 from .state import ScheduleState, warn_of_emptied_weight
@@ -57,16 +61,34 @@ class Gradual(Schedule):
 
 
 def _prune(state: ScheduleState, bindings: list[Binding], pattern: Pattern) -> None:
-    """Prune the bindings' weights to `pattern`, and warn about any weight that becomes all zero."""
+    """Prune the bindings' weights to `pattern`, and warn about any weight that becomes all zero.
+
+    No pruned weight comes back, so a model that began sparse may end sparser than `pattern`.
+    """
     for binding in bindings:
-        binding.before_forward()  # the update may have moved pruned weights
+        binding.zero_weight()  # the update may have moved pruned weights
+    candidates = state.candidates(bindings)
+    if callable(state.method):
+        candidates = list(map(_with_pruned_ranked_last, candidates, bindings))
     emptied = []
-    for binding, update in zip(bindings, compute_masks(pattern, state.candidates(bindings))):
-        kept, kept_before = count(update.mask), count(nonzero(binding.mask))
-        # A model that was sparse to begin with keeps its zeros.
-        if kept <= kept_before:
-            binding.remask(update)
-        if kept_before and not kept:
-            emptied.append(binding)
+    for binding, update in zip(bindings, compute_masks(pattern, candidates)):
+        with _paddle.computing_on(binding.mask):
+            old = nonzero(binding.mask)
+            mask, kept_before = update.mask & old, count(old)
+            # A mask that is already sparser than `pattern`, and fits it, keeps its own pattern.
+            if not count(mask) == kept_before < count(update.mask):
+                binding.remask(replace(update, mask=mask))
+            if kept_before and not bool(mask.any()):
+                emptied.append(binding)
     for binding in emptied:
         warn_of_emptied_weight(binding)
+
+
+def _with_pruned_ranked_last(candidate: Candidate, binding: Binding) -> Candidate:
+    """Return `candidate` with the lowest score at pruned positions, whatever its method says."""
+
+    def scores() -> Tensor:
+        own = candidate.scores()
+        return paddle.where(nonzero(binding.mask), own, own.min().clip(max=0).expand(own.shape))
+
+    return replace(candidate, scores=scores)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from math import prod
-from numbers import Real
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from .. import _paddle
+from .._utils.arguments import checked_number
 from .._utils.tensors import count, magnitude, nonzero, widened
 from ..masks import Binding
 from ..masks.distributed import Replicas
-from ..masks.update import MaskUpdate
+from ..masks.update import MaskUpdate, capped
 from ..masks.zeroing import zero_pruned
 from ..optimizer import optimizers_of
 from ..patterns import Block, Pattern, Unstructured
@@ -48,13 +48,12 @@ class RigL(Schedule):
     fraction: float
 
     def __init__(self, *, until: int, every: int, fraction: float = 0.3) -> None:
-        if isinstance(fraction, bool) or not isinstance(fraction, Real):
-            raise TypeError(f"fraction must be a number, got {fraction!r}")
+        fraction = checked_number(fraction, "fraction")
         if not 0 < fraction < 1:
             raise ValueError(f"fraction must be above 0 and below 1, got {fraction}")
         every = checked_steps(every, "every", 1)
         until = checked_steps(until, "until", every + 1)
-        vars(self).update(until=until, every=every, fraction=float(fraction))
+        vars(self).update(until=until, every=every, fraction=fraction)
 
     @property
     def last_step(self) -> int:
@@ -64,10 +63,14 @@ class RigL(Schedule):
     def needs_dense_gradient(self) -> bool:
         return True
 
-    def on_gradient(self, state: ScheduleState, binding: Binding, gradient: Tensor) -> Tensor:
+    def on_gradient(
+        self, state: ScheduleState, binding: Binding, gradient: Tensor, is_total: bool
+    ) -> Tensor:
         """Accumulate the dense gradient if the next update changes the masks, and return it."""
         if self._is_due(state.step + 1):
             earlier, own = state.gradients.get(id(binding)), widened(gradient.detach())
+            if earlier is not None and is_total:  # which has the earlier gradients where kept
+                zero_pruned(earlier, ~nonzero(binding.mask))
             state.gradients[id(binding)] = own.clone() if earlier is None else earlier + own
         return gradient
 
@@ -76,7 +79,7 @@ class RigL(Schedule):
         if not self._is_due(state.step):
             return
         fraction = self.fraction * (1 + math.cos(math.pi * state.step / self.until)) / 2
-        replicas = Replicas()
+        replicas, limits = Replicas(), state.limits()
         optimizers = optimizers_of([binding.weight for binding in state.bindings()])
         for binding in state.bindings():
             weight = binding.weight
@@ -87,7 +90,9 @@ class RigL(Schedule):
                 growth = replicas.summed(weight, gradient).abs()
                 growth = paddle.where(growth < math.inf, growth, paddle.zeros_like(growth))
                 if float(growth.max()) > 0:
-                    _drop_and_regrow(binding, growth / growth.max(), fraction, optimizers)
+                    _drop_and_regrow(
+                        binding, growth / growth.max(), fraction, optimizers, binding in limits
+                    )
 
     def _is_due(self, step: int) -> bool:
         """Whether the masks change after update number `step`."""
@@ -95,12 +100,13 @@ class RigL(Schedule):
 
 
 def _drop_and_regrow(
-    binding: Binding, growth: Tensor, fraction: float, optimizers: list[Any]
+    binding: Binding, growth: Tensor, fraction: float, optimizers: list[Any], is_capped: bool
 ) -> None:
     """Drop the smallest `fraction` of the active weights; regrow the same number by `growth`.
 
     The optimizers' state is zeroed except where a weight stays active. `growth` holds the scores
     for regrowth. They must be at most 1, so that a weight that is not dropped outranks all others.
+    With `is_capped`, the weight is sparser than its pattern, and stays so.
     """
     assert binding.schedule_entry is not None
     layout, old_mask, target = (
@@ -116,6 +122,10 @@ def _drop_and_regrow(
     pattern = TopK(active, target) if isinstance(target, Unstructured) else target
     scores = layout.to_matrices(growth) + 2 * staying.astype(growth.dtype)
     mask = layout.to_stored(pattern.mask(scores))
+    if is_capped:
+        mask = capped(
+            mask, growth + 2 * (layout.to_stored(staying) & old_mask).astype(growth.dtype), active
+        )
     # The update that has just been made may have moved pruned weights.
     zero_pruned(binding.weight, old_mask)
     unchanged = old_mask & mask

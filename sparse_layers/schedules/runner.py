@@ -12,12 +12,12 @@ from .. import _paddle
 from .._utils.tensors import exceeds, nonzero
 from .._utils.warnings import warn
 from ..masks import Binding
+from ..masks.schedule_entry import Position
 from ..methods import MethodLike
 from ..optimizer import optimizers_of
+from ..optimizer.positions import resume_all_loaded_in_place
 from .base import Schedule
 from .state import ScheduleState, entry_of
-
-_VERSION = 1
 
 
 class ScheduleRunner:
@@ -29,7 +29,7 @@ class ScheduleRunner:
 
     def __init__(self, schedule: Schedule, method: MethodLike) -> None:
         self.schedule, self.state = schedule, ScheduleState(method)
-        self.is_claimed = self._checked_driver = self._restored = False
+        self.is_claimed = self._checked_driver = self._restored = self._is_distributed = False
         self._updated: set[int] = set()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,14 +59,33 @@ class ScheduleRunner:
     def needs_dense_gradient(self) -> bool:
         return self.schedule.needs_dense_gradient and self.is_running
 
-    def on_gradient(self, binding: Binding, gradient: Tensor) -> Tensor:
+    def on_gradient(self, binding: Binding, gradient: Tensor, is_total: bool) -> Tensor:
         """Count a backward pass for `binding`, and pass the gradient through the schedule."""
+        if not self.state.backward_passes and self.is_running:
+            resume_all_loaded_in_place()  # what a schedule does with a gradient depends on the step
         if not self.is_running:
             return gradient
         if not self._checked_driver:
             self.warn_if_no_optimizer()
         self.state.backward_passes[id(binding)] += 1
-        return self.schedule.on_gradient(self.state, binding, gradient)
+        if self.needs_dense_gradient and _paddle.local_values(gradient) is not gradient:
+            self._is_distributed = True  # an error in a gradient hook would lose its type
+            return gradient
+        return self.schedule.on_gradient(self.state, binding, gradient, is_total)
+
+    def why_stalled(self) -> str | None:
+        """Return why the schedule will never advance, or None if nothing shows that."""
+        bindings = self.state.bindings()
+        was_loaded = any(binding.origin.is_external for binding in bindings)
+        if self.state.step or (was_loaded and not self._is_denser_than_target()):
+            return None
+        if not optimizers_of([binding.weight for binding in bindings]):
+            return "no decorated optimizer drives its schedule; call decorate(optimizer)"
+        if max(self.state.backward_passes.values(), default=0) > 1 and not any(
+            map(_has_gradient, bindings)
+        ):
+            return "its gradients were cleared without an update by the decorated optimizer"
+        return None
 
     def warn_if_no_optimizer(self) -> None:
         """Warn if no decorated optimizer updates the schedule's weights."""
@@ -103,6 +122,11 @@ class ScheduleRunner:
 
     def before_update(self, optimizer: Any) -> None:
         """Let the schedule adjust the gradients, then reset the counts of backward passes."""
+        if self._is_distributed:
+            raise RuntimeError(
+                f"sparse weights cannot train under {self.schedule!r} as distributed tensors, "
+                "whose gradients are partial sums; use Gradual, fixed masks or DataParallel"
+            )
         self.schedule.before_update(self.state, optimizer)
         self.state.backward_passes.clear()
 
@@ -121,27 +145,11 @@ class ScheduleRunner:
         finally:
             self.state.gradients.clear()
 
-    def position(self) -> dict[str, Any]:
-        """Return the schedule's description and step count, to be saved in a checkpoint."""
-        return {"version": _VERSION, "schedule": repr(self.schedule), "step": self.state.step}
+    def position(self) -> Position:
+        """Return the step count and the schedule's fingerprint, to be saved in a checkpoint."""
+        return Position.of(self.state.step, repr(self.schedule))
 
-    def check_position(self, saved: Any) -> None:
-        """Raise ValueError for a damaged or too new position; warn if its schedule differs."""
-        if not isinstance(saved, dict) or not all(
-            isinstance(saved.get(k), int) for k in ("version", "step")
-        ):
-            raise ValueError(f"the optimizer's state holds a damaged schedule position: {saved!r}")
-        if saved["version"] > _VERSION:
-            raise ValueError(
-                f"the schedule's position has version {saved['version']}; upgrade sparse_layers"
-            )
-        if saved.get("schedule") != repr(self.schedule):
-            message = (
-                f"the checkpoint is from {saved.get('schedule')}, and {self.schedule!r} resumes it"
-            )
-            warn(message)
-
-    def resume(self, saved: dict[str, Any] | None) -> None:
+    def resume(self, saved: Position | None) -> None:
         """Continue from a saved position. If `saved` is None, warn and keep the current step."""
         self._restored = True
         if saved is None:
@@ -150,7 +158,9 @@ class ScheduleRunner:
                 "resume one, save the state dict of the decorated optimizer that drove it"
             )
             return
-        self.state.step = max(0, min(saved["step"], self.schedule.last_step))
+        if saved.fingerprint != self.position().fingerprint:
+            warn(f"the checkpoint is from another schedule, and {self.schedule!r} resumes it")
+        self.state.step = max(0, min(saved.step, self.schedule.last_step))
         self.state.gradients.clear()
         self._updated = set()
         for binding in self.state.bindings():
@@ -198,7 +208,7 @@ class ScheduleRunner:
         """Zero the pruned values of every weight if the schedule has finished."""
         if not self.is_running:
             for binding in self.state.bindings():
-                binding.before_forward()
+                binding.zero_weight()
 
     def _warn_if_position_not_loaded(self) -> None:
         """Warn, on the first update only, if masks were loaded without the schedule's position."""
@@ -210,3 +220,9 @@ class ScheduleRunner:
                 f"update {self.state.step}; load the optimizer's state dict too, after sparsify"
             )
         self._restored = True
+
+
+def _has_gradient(binding: Binding) -> bool:
+    """Whether the weight holds a gradient that has not been cleared."""
+    gradients = filter(_paddle.has_values, _paddle.gradients(binding.weight))
+    return any(bool(nonzero(gradient).any()) for gradient in gradients)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from .. import _paddle
+from .._utils.arguments import checked_number
 from .._utils.tensors import count, nonzero, widened
 from ..masks import Binding
-from ..masks.update import MaskUpdate
+from ..masks.update import MaskUpdate, capped
 from ..patterns import Pattern
 from .base import Schedule, checked_steps
 from .state import ScheduleState, warn_of_emptied_weight
@@ -41,11 +42,10 @@ class SRSTE(Schedule):
     decay: float
 
     def __init__(self, *, until: int, decay: float = 2e-4) -> None:
-        if isinstance(decay, bool) or not isinstance(decay, Real):
-            raise TypeError(f"decay must be a number, got {decay!r}")
+        decay = checked_number(decay, "decay")
         if not 0 <= decay < math.inf:
             raise ValueError(f"decay must be finite and not negative, got {decay}")
-        vars(self).update(until=checked_steps(until, "until", 1), decay=float(decay))
+        vars(self).update(until=checked_steps(until, "until", 1), decay=decay)
 
     @property
     def last_step(self) -> int:
@@ -59,7 +59,9 @@ class SRSTE(Schedule):
     def needs_dense_gradient(self) -> bool:
         return True
 
-    def on_gradient(self, state: ScheduleState, binding: Binding, gradient: Tensor) -> Tensor:
+    def on_gradient(
+        self, state: ScheduleState, binding: Binding, gradient: Tensor, is_total: bool
+    ) -> Tensor:
         """Return the gradient plus `decay * weight` at the pruned positions."""
         # Unlike the PyLayer, this hook runs once however often the weight is read, also in traces.
         return self._add_decay(gradient, binding, self.decay) if self.decay else gradient
@@ -69,7 +71,7 @@ class SRSTE(Schedule):
 
         The decay is added without the loss scale, but the scaler divides the whole gradient by it.
         """
-        scale = _loss_scale(state, optimizer)
+        scale = _paddle.running_loss_scale()
         if scale is None:
             return
         for binding in state.bindings():
@@ -79,8 +81,9 @@ class SRSTE(Schedule):
 
     def after_update(self, state: ScheduleState) -> None:
         """Recompute all masks, and after the last step warn about weights that are fully pruned."""
+        limits = state.limits()
         for target in state.targets():
-            _recompute_masks(state, target)
+            _recompute_masks(state, target, limits)
         if state.step >= self.until:  # before this step, a fully pruned layer could still recover
             for binding in state.bindings():
                 if not count(nonzero(binding.mask)):
@@ -98,7 +101,7 @@ class SRSTE(Schedule):
             return total if total.dtype == gradient.dtype else total.astype(gradient.dtype)
 
 
-def _recompute_masks(state: ScheduleState, target: Pattern) -> None:
+def _recompute_masks(state: ScheduleState, target: Pattern, limits: Mapping[Binding, int]) -> None:
     """Recompute the masks of the weights with this `target` from their current values.
 
     This avoids `compute_masks`, in which each measurement would force a device sync.
@@ -109,12 +112,6 @@ def _recompute_masks(state: ScheduleState, target: Pattern) -> None:
         shares = target.allocate([c.layout for c in candidates], [c.scores for c in candidates])
         for binding, candidate, share in zip(bindings, candidates, shares):
             mask = share.stored_mask(candidate.scores(), candidate.layout)
+            if binding in limits:
+                mask = capped(mask, candidate.scores(), limits[binding])
             binding.remask(MaskUpdate(candidate.layout, share, mask, None))
-
-
-def _loss_scale(state: ScheduleState, optimizer: Any) -> Tensor | None:
-    """Return the loss scale of the GradScaler that runs this update, or None if there is none."""
-    if not _paddle.is_scaled(optimizer):
-        return None
-    state.scaler = state.scaler or _paddle.active_scaler()
-    return _paddle.scale_of(state.scaler) if state.scaler else None

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from paddle import Tensor
 
+from .. import _paddle
+from .._utils.tensors import count, nonzero
 from ..masks import Binding, ScheduleEntry
 from ..masks.update import Candidate, warn_of_empty_mask
 from ..methods import MethodLike, as_method
@@ -23,7 +27,6 @@ class ScheduleState:
         members: The bindings, by id. They own the schedule, so these references are weak.
         gradients: Dense gradients that the schedule has kept for this update, by binding id.
         backward_passes: The number of gradients that each binding has had for this update.
-        scaler: The GradScaler, once the schedule has needed to find it.
     """
 
     def __init__(self, method: MethodLike = None) -> None:
@@ -31,7 +34,7 @@ class ScheduleState:
         self.members: weakref.WeakValueDictionary[int, Binding] = weakref.WeakValueDictionary()
         self.gradients: dict[int, Tensor] = {}
         self.backward_passes: Counter[int] = Counter()
-        self.scaler: Any = None
+        self._limits: weakref.WeakKeyDictionary[Binding, int] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy starts empty, and the bindings that are copied with it join the copy.
@@ -47,6 +50,18 @@ class ScheduleState:
         found = (entry_of(binding).target for binding in self.bindings())
         return list({id(target): target for target in found}.values())
 
+    def limits(self) -> Mapping[Binding, int]:
+        """Return the number of kept values of each weight that is sparser than its target.
+
+        A schedule must not make those weights denser. The masks are counted only when the schedule
+        starts, and after a load.
+        """
+        if self._limits is None or any(b.origin.is_external for b in self.members.values()):
+            self._limits = weakref.WeakKeyDictionary()
+            for target in self.targets():
+                self._limits.update(_sparser_than(target, self.bindings(target)))
+        return self._limits
+
     def candidates(self, bindings: list[Binding]) -> list[Candidate]:
         """Return each binding's weight as a `Candidate` that the schedule's method scores."""
         method = as_method(self.method)
@@ -56,6 +71,21 @@ class ScheduleState:
             return Candidate(binding.layout, lambda: weight, lambda: method(weight, weight))
 
         return list(map(candidate, bindings))
+
+
+def _sparser_than(target: Pattern, bindings: list[Binding]) -> Iterator[tuple[Binding, int]]:
+    """Yield each binding whose mask keeps fewer values than `target` allows, with its count."""
+    with _paddle.computing_on(bindings[0].mask):
+        sources = [partial(_mask_as_scores, binding) for binding in bindings]
+        shares = target.allocate([binding.layout for binding in bindings], sources)
+        for binding, source, share in zip(bindings, sources, shares):
+            kept = count(nonzero(binding.mask))
+            if kept < count(share.stored_mask(source(), binding.layout)):
+                yield binding, kept
+
+
+def _mask_as_scores(binding: Binding) -> Tensor:
+    return nonzero(binding.mask).astype("float32")
 
 
 def entry_of(binding: Binding) -> ScheduleEntry[Binding]:

@@ -155,13 +155,16 @@ def test_an_excluded_weight_takes_no_saved_mask():
     assert values(model.body.weight).all()
 
 
-def test_a_model_that_the_collector_hides_warns():
-    model, optimizer = started()
-    sl.finalize(sl.sparsify(model))
+@pytest.mark.parametrize(
+    ("decorated_first", "message"), [(True, "their zeros will be kept"), (False, "gc.freeze")]
+)
+def test_a_model_that_the_collector_hides_is_known_already_or_warns(decorated_first, message):
+    model = sl.finalize(sl.sparsify(MLP()))
+    optimizer = asp.decorate(momentum(model)) if decorated_first else momentum(model)
     gc.freeze()
     try:
-        with pytest.warns(UserWarning, match="gc.freeze"):
-            train(model, optimizer)
+        with pytest.warns(UserWarning, match=message):
+            train(model, asp.decorate(optimizer))
     finally:
         gc.unfreeze()
 

@@ -511,3 +511,26 @@ def test_the_static_example(flags, tmp_path):
         "need_dense.w_0: density 1.00, 2:4 False",
         "head.w_0: density 0.50, 2:4 True",
     ]
+
+
+LOADED = """
+import numpy as np, paddle
+from paddle import nn, static
+from sparse_layers import asp
+model = nn.Sequential(nn.Conv2D(8, 8, 1), nn.BatchNorm2D(8), nn.Flatten(), nn.Linear(8, 8))
+paddle.jit.save(model, "net", [static.InputSpec([None, 8, 1, 1])])
+paddle.enable_static()
+executor = static.Executor()
+program, (feed,), fetch = static.load_inference_model("net", executor)
+masks = asp.prune_model(program, with_mask=False)
+assert [mask.mean() for mask in masks.values()] == [0.5, 0.5]
+for name, mask in masks.items():
+    assert ((np.array(static.global_scope().find_var(name).get_tensor()) != 0) == mask).all()
+executor.run(program, {feed: np.ones((1, 8, 1, 1), "float32")}, fetch)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pir", ["0", "1"] if PADDLE_3 else ["0"])
+def test_a_loaded_inference_program_is_pruned(pir, tmp_path):
+    run_python("-c", LOADED, cwd=tmp_path, env={"FLAGS_enable_pir_api": pir})

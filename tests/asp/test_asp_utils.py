@@ -157,7 +157,7 @@ def test_helpers_take_tensors(dtype):
     [
         (lambda: asp.get_mask_1d(np.ones(4), 2, 4), ValueError, "must be a matrix"),
         (lambda: asp.get_mask_1d(np.ones((4, 4)), 5, 4), ValueError, "n=5, m=4"),
-        (lambda: asp.check_mask_2d(np.ones((4, 4)), 2.0, 4), TypeError, "n must be a whole"),
+        (lambda: asp.check_mask_2d(np.ones((4, 4)), 2.5, 4), TypeError, "n must be a whole"),
         (lambda: asp.create_mask(np.ones([2] * 5)), ValueError, "one to four axes"),
         (lambda: asp.create_mask(np.full(4, np.nan)), ValueError, "NaN"),
         (lambda: asp.create_mask(np.ones(4), "mask_1d"), TypeError, "member of MaskAlgo"),

@@ -368,25 +368,6 @@ def test_rows_that_no_longer_belong_together_are_not_fitted_to_each_other():
     assert np.linalg.norm(new - old) < 0.3 * np.linalg.norm(old)
 
 
-def test_a_lambda_cannot_run_the_users_own_model():
-    class Closing(nn.Layer):
-        def __init__(self):
-            super().__init__()
-            self.fc, self.norm = nn.Linear(8, 8), nn.BatchNorm1D(8)
-            self.tail = lambda x: self.norm(x)
-
-        def forward(self, x):
-            return self.tail(self.fc(x))
-
-    model = Closing()
-    before = snapshot(model)
-
-    with pytest.raises(ValueError, match="lambda that uses self"):
-        sl.sparsify(model, data=[batch()])
-
-    assert snapshot(model) == before
-
-
 def test_a_traced_model_with_tied_weights_and_master_copies():
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     model[2].weight = model[0].weight

@@ -1,4 +1,3 @@
-import json
 import os
 import pickle
 import shutil
@@ -15,20 +14,8 @@ from paddle.static import InputSpec
 from safetensors.numpy import save_file
 
 import sparse_layers as sl
-from sparse_layers.cli import main
 
 SUFFIX = ".json" if PADDLE_3 else ".pdmodel"
-
-
-@pytest.fixture
-def inspect(capsys):
-    def run(*arguments, as_json=True):
-        capsys.readouterr()
-        status = main(["inspect", *map(str, arguments), *(["--json"] if as_json else [])])
-        out, err = capsys.readouterr()
-        return status, err if status == 2 else json.loads(out) if as_json else out
-
-    return run
 
 
 class Assorted(nn.Layer):

@@ -155,6 +155,8 @@ def test_bad_arguments_are_named(tmp_path):
     with pytest.raises(TypeError, match="input_spec must be a list"):
         sl.export(model, tmp_path / "net", None)
     with pytest.raises(ValueError, match="could not trace"):
+        sl.export(model, tmp_path / "net", [InputSpec([None, 8])] * 2)
+    with pytest.raises(ValueError, match="do not match forward's arguments"):
         sl.export(model, tmp_path / "net", SPEC * 2)
     with pytest.raises(IsADirectoryError, match="add a name"):
         sl.export(model, f"{tmp_path}/folder/", SPEC)

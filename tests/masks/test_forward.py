@@ -18,6 +18,7 @@ from helpers import (
     momentum,
     needs_paddle_3,
     snapshot,
+    tensor_views,
     train,
     values,
     warm_momentum,
@@ -325,14 +326,11 @@ def test_the_zeroing_that_accelerators_use_trains_the_same():
     weights = []
     for views in (True, False):
         paddle.seed(0)
-        paddle.set_flags({"FLAGS_use_stride_kernel": views})
-        try:
+        with tensor_views(views):
             model = MLP()
             optimizer = warm_momentum(model)
             write_behind_masks(sl.sparsify(model, optimizer=optimizer))
             train(model, optimizer)
-        finally:
-            paddle.set_flags({"FLAGS_use_stride_kernel": True})
         assert_stored_zeros(model)
         weights.append(values(model.body.weight))
 

@@ -274,7 +274,7 @@ def test_a_wrong_registration_names_the_layer_and_changes_nothing(weights, messa
     [
         (dict, {"weight": 0}, "subclass of paddle.nn.Layer"),
         (nn.Bilinear, ["weight"], "map names to axes"),
-        (nn.Bilinear, {"weight": "0"}, "whole number"),
+        (nn.Bilinear, {"weight": "first"}, "whole number"),
         (nn.Bilinear, {}, "must name parameters"),
         (nn.Bilinear, {"child.weight": 0}, "Bilinear itself"),
     ],

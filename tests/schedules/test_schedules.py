@@ -51,7 +51,8 @@ def scheduled(schedule, pattern="2:4", model=None):
 
 
 def position(optimizer):
-    return json.loads(optimizer.state_dict()["sparse_layers_schedules"])[0]["step"]
+    (step,) = (v for k, v in optimizer.state_dict().items() if k.endswith("_v2_0_step"))
+    return step.item()
 
 
 def dense_gradients(model, x=None):
@@ -312,10 +313,10 @@ def test_resuming_without_the_position_warns():
     state = saved_optimizer.state_dict()
     with pytest.warns(UserWarning, match="the model has no schedule"):
         sl.decorate(momentum(MLP())).set_state_dict(state)
-    with pytest.warns(UserWarning, match=r"from Gradual\(begin=0, end=9"):
+    with pytest.warns(UserWarning, match=r"from another schedule, and Gradual\(begin=0, end=20"):
         fresh(end=20)[1].set_state_dict(state)
-    newer = {key: text.replace('"version": 1', '"version": 2') for key, text in state.items()}
-    with pytest.raises(ValueError, match="version 2; upgrade"):
+    newer = {key.replace("_v2_", "_v3_"): value for key, value in state.items()}
+    with pytest.raises(ValueError, match="version 3; upgrade"):
         fresh()[1].set_state_dict(newer)
 
 
@@ -452,7 +453,7 @@ def test_sparsify_without_a_schedule_ends_it_and_a_scheduled_model_is_freed():
     train(model, optimizer)
 
     assert_stored_zeros(sl.sparsify(model))
-    assert "sparse_layers_schedules" not in optimizer.state_dict()
+    assert not any("sparse_layers" in key for key in optimizer.state_dict())
 
     model, optimizer = scheduled(sl.RigL(until=9, every=2))
     train(model, optimizer)

@@ -49,6 +49,11 @@ def _matches(glob: str, weight: StoredWeight) -> bool:
 
 def _examine_weight(weight: StoredWeight, required: Pattern | None, excluded: bool) -> Finding:
     """Measure one weight, and check it against `required` unless it is excluded or exempt."""
+    if weight.is_unreadable:
+        verdict, why = (
+            (None, "excluded") if excluded else (False if required else None, weight.note)
+        )
+        return Finding(weight, 0.0, None, verdict, why, None)
     flags = weight.support()
     support = paddle.to_tensor(np.ascontiguousarray(flags), place=paddle.CPUPlace())
     sparsity = 1 - int(np.count_nonzero(flags)) / flags.size

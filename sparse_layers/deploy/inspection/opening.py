@@ -1,64 +1,88 @@
-"""Detecting which kind of file a path names, and reading its weights."""
+"""Detecting which kind of model a path names, and reading its weights."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 
 from ..._paddle import saved
 from .. import packed_format
-from . import checkpoints
+from .checkpoints import read_packed
 from .onnx_models import read_onnx
 from .programs import read_saved
+from .state_dicts import read_state_dict, shards_in
 from .stored import StoredWeight
 
-Reader = Callable[[Path], list[StoredWeight]]
+_INDEX = ".index.json"
+# What trainers save beside a model, in the same formats.
+_NOT_MODELS = ("optimizer", "master_weights", "scheduler", "scaler", "rng_state")
 
 
-def read_weights(path: Path) -> tuple[str, list[StoredWeight]]:
-    """Return the kind of file that `path` names, and the file's weights.
+def read_weights(path: Path, outputs_first: bool | None = None) -> tuple[str, list[StoredWeight]]:
+    """Return the kind of model that `path` names, and its weights.
+
+    Args:
+        path: A file, a saved program's prefix, or a folder that holds one model.
+        outputs_first: Whether a state dict's Linear weights are `[out, in]`; None if unknown.
 
     Raises:
-        OSError: If the file cannot be read.
-        ValueError: If the file is of an unknown kind, truncated or damaged.
+        OSError: If a file cannot be read.
+        ValueError: If a file is of an unknown kind, truncated or damaged.
     """
-    kind, reader, file = _recognise(path)
+    file = _main_file(path)
     try:
-        return kind, reader(file)
-    except packed_format.ForeignFile:
-        return "state dict", checkpoints.read_safetensors(file)
-    except (OSError, ImportError):
+        return _read(file, outputs_first)
+    except (OSError, ImportError, MemoryError):
         raise
     except Exception as error:
-        # A damaged file can make a reader raise any exception. Keep those that name the file.
+        # A damaged file can make a reader raise any exception. Keep those that name a file.
         if f'"{saved.prefix_of(file)}' in str(error):
             raise
         raise ValueError(f'"{file}" is damaged: {error}') from None
 
 
-def _recognise(path: Path) -> tuple[str, Reader, Path]:
-    """Return the kind of file that `path` names, its reader, and the file to give that reader."""
-    prefix = saved.prefix_of(path) if path.name else path
-    if not path.is_file():
-        try:
-            return "saved program", read_saved, saved.program_file(path)
-        except (FileNotFoundError, ValueError):
-            problem = "is a folder; name a file in it" if path.is_dir() else "does not exist"
-            raise FileNotFoundError(f'"{path}" {problem}') from None
-    with path.open("rb") as file:
-        start = file.read(10)
+def _main_file(path: Path) -> Path:
+    """Return the file that stands for the model at `path`."""
+    if path.is_file():
+        return path
+    try:
+        return saved.program_file(path)
+    except (FileNotFoundError, ValueError):
+        if not path.is_dir():
+            raise FileNotFoundError(f'"{path}" does not exist, or is no regular file') from None
+    files = [file for file in sorted(path.iterdir()) if not file.name.startswith(_NOT_MODELS)]
+    models = [file for file in files if file.name.endswith(_INDEX)]
+    endings = (
+        (saved.PARAMS, ".onnx") if models else (saved.PARAMS, ".onnx", ".safetensors", ".pdparams")
+    )
+    models += [file for file in files if file.name.endswith(endings)]
+    if len(models) != 1:
+        names = ", ".join(file.name for file in models)
+        found = f"several models ({names})" if models else "no model"
+        raise FileNotFoundError(f'"{path}" is a folder with {found}; name a file in it')
+    return models[0]
+
+
+def _read(file: Path, outputs_first: bool | None) -> tuple[str, list[StoredWeight]]:
+    """Return the kind of a file, by its first bytes and its name, and the weights in it."""
+    with file.open("rb") as opened:
+        start = opened.read(10)
     if packed_format.is_safetensors(start):
-        return "packed checkpoint", checkpoints.read_packed, path
-    if path.suffix in (saved.PIR, saved.OLD_IR):
-        return "saved program", read_saved, path
-    if prefix != path:
-        return "saved program", read_saved, saved.program_file(prefix)
+        try:
+            return "packed checkpoint", read_packed(file)
+        except packed_format.ForeignFile:
+            return "state dict", read_state_dict([file], outputs_first)
+    if file.name.endswith(_INDEX):
+        return "state dict", read_state_dict(shards_in(file), outputs_first)
+    if file.suffix in (saved.PIR, saved.OLD_IR):
+        return "saved program", read_saved(file)
+    if (prefix := saved.prefix_of(file)) != file:
+        return "saved program", read_saved(saved.program_file(prefix))
     if start.startswith(b"\x80"):
-        return "state dict", checkpoints.read_pickled, path
-    if path.suffix.lower() == ".onnx":
-        return "ONNX model", read_onnx, path
+        return "state dict", read_state_dict([file], outputs_first)
+    if file.suffix.lower() == ".onnx":
+        return "ONNX model", read_onnx(file)
     problem = "is empty" if not start else "is of no kind that inspect reads"
     raise ValueError(
-        f'"{path}" {problem}: give a packed checkpoint, a .pdparams or .safetensors state dict, a '
-        "saved program or a .onnx model"
+        f'"{file}" {problem}: give a packed checkpoint, a .pdparams or .safetensors state dict or '
+        "its index, a saved program or a .onnx model"
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import pickle
 import pickletools
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._utils.arrays import Array
+from ..._utils.arrays import Array, mapped
 
 
 class _Refused(ValueError):
@@ -99,13 +98,16 @@ def read(path: Path) -> Any:
 
     Raises ValueError if the file is damaged, or holds more than arrays and plain data.
     """
-    data = path.read_bytes()
+    data = mapped(path)
     try:
         # Check every length first, because the unpickler allocates whatever the file claims.
         for opcode, argument, _ in pickletools.genops(data):
             if opcode.name.endswith("PUT") and int(argument or 0) > len(data):
                 raise ValueError("it claims an absurd number of objects")
-        return _RestrictedUnpickler(io.BytesIO(data)).load()
+        with path.open("rb") as file:
+            return _RestrictedUnpickler(file).load()
+    except MemoryError:
+        raise
     except _Refused as name:
         raise ValueError(
             f'"{path}" holds more than arrays: loading it would call {name}, which was not run'

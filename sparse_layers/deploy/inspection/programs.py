@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ..._paddle import saved
-from ..._utils.arrays import Array, is_weight, support_of
+from ..._utils.arrays import Array, dtype_of, is_quantised, is_weight, support_of
 from ...patterns.layout import Layout
 from ...programs.weights import weights_of
 from ..kernels import packing
@@ -32,14 +33,19 @@ def stored_weights(program: saved.Program, keys: dict[str, str]) -> list[StoredW
         [*(k for k in read if isinstance(k, str) and k in weights), *weights]
     ):
         array, weight, names = tensors[name], weights[name], (keys.get(name, name), name)
+        load, is_matrix = partial(tensors.__getitem__, name), sum(n > 1 for n in array.shape) > 1
         if packed := kernel_weight(names, array):
             found.append(packed)
-        elif is_weight(array) and weight.uses:
-            stored = StoredWeight.of(names, array, weight.layouts, weight.why_dense_by_default())
+        elif weight.uses and (is_weight(array) or (weight.layouts and array.size)):
+            stored = StoredWeight.of(names, load, weight.layouts, weight.why_dense_by_default())
             found.append(_with_mask(stored, tensors[weight.mask]) if weight.mask else stored)
-        elif is_weight(array) and sum(size > 1 for size in array.shape) > 1:
+        elif is_matrix and is_quantised(array):
+            why = "it is quantised for an operator that inspect does not know"
+            sizes = array.shape, dtype_of(array), array.nbytes
+            found.append(StoredWeight.unreadable(names, *sizes, why))
+        elif is_matrix and is_weight(array):
             reason = "no product or convolution reads it directly"
-            found.append(StoredWeight.of(names, array, (), reason))
+            found.append(StoredWeight.of(names, load, (), reason))
     return found
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from ..._utils.arrays import Array, support_of
+import numpy as np
+
+from ..._utils.arrays import Array, dtype_of, support_of
 from ...patterns.layout import Layout
-from ..packed_format import dtype_of
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,25 @@ class StoredWeight:
     layouts: tuple[Layout, ...]  # one for each way in which the weight is multiplied
     spared: str | None = None  # why `sparsify` would leave the weight dense
     note: str | None = None
+    is_unreadable: bool = False  # then its zeros are unknown, and `note` says why
 
     @classmethod
     def of(
-        cls, names: tuple[str, ...], array: Array, layouts: tuple[Layout, ...], spared: str | None
+        cls,
+        names: tuple[str, ...],
+        load: Callable[[], Array],
+        layouts: tuple[Layout, ...],
+        spared: str | None,
     ) -> StoredWeight:
-        """Describe a weight that is stored as a plain dense array."""
-        support = lambda: support_of(array)  # noqa: E731
-        return cls(names, array.shape, dtype_of(array), array.nbytes, support, layouts, spared)
+        """Describe a weight that is stored as the plain array which `load` returns."""
+        array = load()
+        size, dtype = array.nbytes, dtype_of(array)
+        return cls(names, array.shape, dtype, size, lambda: support_of(load()), layouts, spared)
+
+    @classmethod
+    def unreadable(
+        cls, names: tuple[str, ...], shape: tuple[int, ...], dtype: str, size: int, why: str
+    ) -> StoredWeight:
+        """Describe a weight whose zeros cannot be found. It counts as dense, and fails a check."""
+        ones = partial(np.broadcast_to, True, shape)
+        return cls(names, shape, dtype, size, ones, (), note=why, is_unreadable=True)

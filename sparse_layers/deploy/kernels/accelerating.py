@@ -56,7 +56,18 @@ def accelerate(model: Model, example: Any) -> Model:
     """
     patterns = {(entry.name, entry.weight): entry.pattern for entry in report(model).layers}
     _check_on_cpu(model)
-    fast = inference_copy(model)
+    with inference_copy(model, for_shipping=True) as fast:
+        _convert_layers(fast, example, patterns)
+    return fast
+
+
+def _convert_layers(
+    fast: nn.Layer, example: Any, patterns: dict[tuple[str, str], str | None]
+) -> None:
+    """Give each layer of the copy a sparse kernel if that is faster, and record the choices.
+
+    `patterns` has the original's pattern for each layer name and weight name, for the report.
+    """
     unpacked = (entry for entry in report(fast).layers if entry.kernel != "sparse")
     entries = {
         weight: replace(entry, pattern=patterns.get((entry.name, entry.weight)), speedup=None)
@@ -93,7 +104,6 @@ def accelerate(model: Model, example: Any) -> Model:
             "no sparse kernel was faster than Paddle's on this example, so the copy is dense; "
             "see report(copy), and try larger layers or more zeros"
         )
-    return fast
 
 
 def _check_on_cpu(model: nn.Layer) -> None:

@@ -1,0 +1,212 @@
+"""Random sequences of public operations, against a NumPy model of the library's promises.
+
+The model knows each weight's values and mask, and computes forward, gradients and updates itself.
+It predicts every mask but those that a schedule picks, which it checks against the schedule's rule.
+"""
+
+import copy
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from helpers import MLP, assert_close, batch, mask_of, nm_reference, train, values
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+import sparse_layers as sl
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+PATTERNS = st.sampled_from(["2:4", "1:4", 0.5, 0.75])
+SEEDS = st.integers(0, 999)
+SCHEDULES = [sl.Gradual(begin=1, end=4, every=1), sl.SRSTE(until=3), sl.RigL(until=4, every=2)]
+LAYERS, RATE, MOMENTUM = ("body", "head"), 0.05, 0.9
+
+
+def magnitude_mask(weight, pattern):
+    if isinstance(pattern, str):
+        return nm_reference(weight, int(pattern[0]))
+    order = np.argsort(-np.abs(weight.T), axis=None, kind="stable")
+    kept = np.isin(np.arange(weight.size), order[: round(weight.size * (1 - pattern))])
+    return kept.reshape(weight.T.shape).T
+
+
+def fits(mask, pattern):
+    if isinstance(pattern, str):
+        return mask.T.reshape(-1, 4).sum(axis=1).max() <= int(pattern[0])
+    return mask.mean() <= 1 - pattern
+
+
+class Promises(RuleBasedStateMachine):
+    @initialize(seed=SEEDS)
+    def build(self, seed):
+        self.dtype, self.masks, self.pattern = "float32", None, None
+        self.adopt(self.new_model(seed))
+        self.state = {
+            key: values(v).astype("float64") for key, v in self.model.state_dict().items()
+        }
+
+    def new_model(self, seed):
+        paddle.seed(seed)
+        model = MLP()
+        model.to(dtype=self.dtype)
+        return model
+
+    def adopt(self, model):
+        """Go on with this model, under a new optimizer."""
+        self.model, self.velocity = model, {}
+        self.optimizer = sl.decorate(paddle.optimizer.Momentum(RATE, MOMENTUM, model.parameters()))
+
+    def x(self):
+        return batch().astype(self.dtype)
+
+    def forward(self):
+        hidden = np.tanh(values(batch()) @ self.state["body.weight"] + self.state["body.bias"])
+        return hidden, hidden @ self.state["head.weight"] + self.state["head.bias"]
+
+    def set_masks(self, choose, pattern):
+        self.masks, self.pattern = (
+            {n: choose(n, self.state[f"{n}.weight"]) for n in LAYERS},
+            pattern,
+        )
+        for name, mask in self.masks.items():
+            self.state[f"{name}.weight"] = self.state[f"{name}.weight"] * mask
+
+    def non_zeros(self):
+        return [np.count_nonzero(self.state[f"{name}.weight"]) for name in LAYERS]
+
+    @rule(pattern=PATTERNS)
+    def prune(self, pattern):
+        sl.sparsify(self.model, pattern)
+        self.set_masks(lambda _, weight: magnitude_mask(weight, pattern), pattern)
+
+    @precondition(lambda self: not any(self.state[f"{n}.weight"].all() for n in LAYERS))
+    @rule()
+    def mask_existing_zeros(self):
+        sl.sparsify(self.model, "existing")
+        self.set_masks(lambda _, weight: weight != 0, None)
+
+    @rule(steps=st.integers(1, 3))
+    def train(self, steps):
+        train(self.model, self.optimizer, steps, self.x())
+        for _ in range(steps):
+            hidden, output = self.forward()
+            late = 2 * (output - 1) / output.size
+            early = late @ self.state["head.weight"].T * (1 - hidden**2)
+            for name, inputs, error in zip(LAYERS, (values(batch()), hidden), (early, late)):
+                mask = self.masks[name] if self.masks else True
+                for key, gradient, kept in (
+                    ("weight", inputs.T @ error, mask),
+                    ("bias", error.sum(0), True),
+                ):
+                    key = f"{name}.{key}"
+                    self.velocity[key] = MOMENTUM * self.velocity.get(key, 0) + gradient * kept
+                    self.state[key] = (self.state[key] - RATE * self.velocity[key]) * kept
+
+    @rule(schedule=st.sampled_from(SCHEDULES), pattern=PATTERNS, resume_at=st.integers(0, 4))
+    def run_a_schedule(self, schedule, pattern, resume_at):
+        began = self.non_zeros()
+        sl.sparsify(self.model, pattern, schedule=schedule)
+        for step in range(schedule.last_step):
+            if step == resume_at:
+                self.model.set_state_dict(self.model.state_dict())
+                self.optimizer.set_state_dict(self.optimizer.state_dict())
+            train(self.model, self.optimizer, 1, self.x())
+            layers = [getattr(self.model, name) for name in LAYERS]
+            assert all(mask_of(layer).sum() <= most for layer, most in zip(layers, began))
+        assert all(fits(mask_of(layer), pattern) for layer in layers)
+        self.state = {
+            key: values(self.model.state_dict()[key]).astype("float64") for key in self.state
+        }
+        self.set_masks(lambda name, _: mask_of(getattr(self.model, name)), None)
+        self.adopt(self.model)
+
+    @rule()
+    def copy(self):
+        original, before = self.model, values(self.model.body.weight)
+        self.adopt(copy.deepcopy(original))
+        self.train(1)
+        np.testing.assert_array_equal(values(original.body.weight), before)
+
+    @rule(dtype=st.sampled_from(["float32", "float64"]))
+    def cast(self, dtype):
+        self.dtype = dtype
+        self.model.to(dtype=dtype)
+        self.adopt(self.model)
+
+    @precondition(lambda self: self.pattern or not self.masks)
+    @rule(seed=SEEDS)
+    def load_dense_weights(self, seed):
+        loaded = self.new_model(seed).state_dict()
+        self.model(self.x())
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self.model.set_state_dict(loaded)
+        assert any(warning.category is sl.SparsityWarning for warning in caught) == bool(self.masks)
+        self.state = {key: values(value).astype("float64") for key, value in loaded.items()}
+        if self.masks:
+            self.set_masks(lambda _, weight: magnitude_mask(weight, self.pattern), self.pattern)
+
+    @precondition(lambda self: self.masks)
+    @rule(seed=SEEDS, pattern=PATTERNS)
+    def load_sparse_weights(self, seed, pattern):
+        other = self.new_model(seed)
+        self.state = {key: values(v).astype("float64") for key, v in other.state_dict().items()}
+        self.model.set_state_dict(sl.sparsify(other, pattern).state_dict())
+        self.set_masks(lambda _, weight: magnitude_mask(weight, pattern), None)
+
+    @rule(seed=SEEDS)
+    def average_under_the_live_masks(self, seed):
+        live, other = self.model.state_dict(), self.new_model(seed).state_dict()
+        self.model.set_state_dict(
+            {**live, **{k: 0.75 * live[k] + 0.25 * v for k, v in other.items()}}
+        )
+        self.state = {key: 0.75 * self.state[key] + 0.25 * values(v) for key, v in other.items()}
+        if self.masks:
+            self.set_masks(lambda name, _, masks=self.masks: masks[name], self.pattern)
+
+    @rule(full_graph=st.booleans())
+    def trace(self, full_graph):
+        traced = paddle.jit.to_static(copy.deepcopy(self.model), full_graph=full_graph)
+        assert_close(traced(self.x()), self.forward()[1])
+
+    @precondition(lambda self: self.masks)
+    @rule()
+    def save_and_load(self):
+        with tempfile.TemporaryDirectory() as folder:
+            sl.save(self.model, Path(folder, "net"))
+            self.adopt(sl.load(self.new_model(0), Path(folder, "net")))
+
+    @rule(save=st.sampled_from([sl.export, paddle.jit.save]))
+    def save_a_program(self, save):
+        with tempfile.TemporaryDirectory() as folder:
+            save(self.model, f"{folder}/net", [self.x()])
+            assert_close(paddle.jit.load(f"{folder}/net")(self.x()), self.forward()[1])
+
+    @rule()
+    def finalize(self):
+        sl.finalize(self.model)
+        self.masks = self.pattern = None
+
+    @invariant()
+    def the_stored_state_is_the_expected_one(self):
+        state = {key: values(value) for key, value in self.model.state_dict().items()}
+        assert set(state) == {*self.state, *(f"{name}.weight_mask" for name in self.masks or ())}
+        for key, expected in self.state.items():
+            assert_close(state[key], expected)
+        for name, mask in (self.masks or {}).items():
+            np.testing.assert_array_equal(state[f"{name}.weight_mask"] != 0, mask)
+            assert not state[f"{name}.weight"][~mask].any()
+        assert sl.report(self.model).ok == bool(self.masks)
+
+    @rule()
+    def run(self):
+        assert_close(self.model(self.x()), self.forward()[1])
+
+
+TestPromises = Promises.TestCase
+TestPromises.settings = settings(max_examples=25, stateful_step_count=20)
