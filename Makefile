@@ -1,9 +1,11 @@
 PYTHON ?= python3
 CLANG_FORMAT ?= clang-format-14
 CSRC = sparse_layers/deploy/kernels/csrc
+CORE_TESTS = -m "not slow" tests/masks tests/model tests/optimizer tests/patterns tests/schedules \
+	tests/test_layers.py tests/test_sparsify.py
 CXX_TESTS = tests/deploy/kernels/sanitized.cc
 
-.PHONY: demo test test-quick test-paddle2 lint benchmarks clean
+.PHONY: demo test test-quick test-paddle2 test-gpu-branch test-pythons lint benchmarks clean
 
 demo: .venv/ready
 	.venv/bin/python examples/digits.py
@@ -17,6 +19,15 @@ test-quick: .venv/ready
 # Paddle 2.6.2 carries its own zlib, which crashes beside Python's unless the system's loads first.
 test-paddle2: .venv-paddle2/ready
 	LD_PRELOAD=libz.so.1 .venv-paddle2/bin/python -m pytest -n 2
+
+# Without strided views, a CPU takes the code that a GPU takes.
+test-gpu-branch: .venv/ready
+	FLAGS_use_stride_kernel=0 .venv/bin/python -m pytest -n 2 $(CORE_TESTS)
+
+# The newest Python with the newest Paddle, and the oldest with Paddle 3.0.
+test-pythons: .venv-py3.13/ready .venv-py3.9/ready
+	.venv-py3.13/bin/python -m pytest -n 2 $(CORE_TESTS)
+	.venv-py3.9/bin/python -m pytest -n 2 $(CORE_TESTS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -37,7 +48,7 @@ benchmarks: .venv/ready
 	.venv/bin/python benchmarks/permutation.py
 
 clean:
-	rm -rf .venv .venv-paddle2 build dist out *.egg-info
+	rm -rf .venv .venv-* build dist out *.egg-info
 
 .venv/ready: setup.py
 	$(PYTHON) -m venv .venv
@@ -49,4 +60,12 @@ clean:
 	$(PYTHON) -m venv .venv-paddle2
 	.venv-paddle2/bin/python -m pip install --quiet --editable ".[gpu,safetensors,onnx,plot,test]" \
 		paddlepaddle-gpu==2.6.2 "paddle2onnx<2"
+	touch $@
+
+.venv-py3.9/ready: PADDLE = paddlepaddle==3.0.0
+.venv-py%/ready: setup.py
+	if python$* -c "" 2> /dev/null; then python$* -m venv $(@D); \
+	else micromamba create --quiet --yes --prefix ./$(@D) --channel conda-forge python=$* pip; fi
+	$(@D)/bin/python -m pip install --quiet --editable ".[cpu,safetensors]" $(PADDLE) \
+		hypothesis pytest pytest-xdist scikit-learn scipy
 	touch $@
