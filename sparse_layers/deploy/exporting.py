@@ -15,6 +15,7 @@ from paddle import nn, static
 from .. import _paddle
 from .._paddle import saved, traces
 from .._utils import files
+from .._utils.copying import deep_copy
 from ..model.copies import inference_copy
 from ..model.weights import list_layers
 from . import onnx_models
@@ -118,7 +119,8 @@ def _save_without_unused_inputs(model: nn.Layer, prefix: Path, specs: list[Any])
         names = chain(inspect.signature(model.forward).parameters, map("input_{}".format, count()))
         specs = list(map(named, specs, names))
         given = [s.name for s in paddle.utils.flatten(specs) if isinstance(s, static.InputSpec)]
-        used = traces.values_needed(traces.trace(model, tuple(specs), {}))
+        spare = _paddle.untraced_copy(model, deep_copy)
+        used = traces.values_needed(traces.trace(spare, tuple(specs), {}))
         if used.issuperset(given):
             raise
         kept = [name for name in given if name in used]

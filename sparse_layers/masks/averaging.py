@@ -33,6 +33,7 @@ class _Masked(Protocol):
 
     mask: Tensor
     origin: MaskOrigin
+    schedule_entry: Any
 
     @property
     def weight(self) -> Tensor: ...
@@ -48,6 +49,7 @@ class CopyWatch:
     def __init__(self, original: _Masked) -> None:
         self._original, self._origin = weakref.ref(original), original.origin
         self._checksum, self._checks_left = _checksum(original.weight), _CHECKS
+        self._mask = _fingerprint(original.mask)
 
     def __deepcopy__(self, memo: object) -> CopyWatch:
         return self
@@ -55,18 +57,34 @@ class CopyWatch:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a pickle cannot refer to the original
 
-    def finds_stale_mask(self, copy: _Masked) -> bool:
-        """Whether the copy's values have moved, while its mask did not follow the original's."""
+    def finds_stale_mask(self, copy: _Masked, mask_may_follow: bool) -> bool:
+        """Whether the copy's values have moved, while its mask did not follow the original's.
+
+        With `mask_may_follow`, the copy may be about to get the original's latest mask.
+        """
         original = self._original()
         if original is None or original.origin is self._origin or not self._checks_left:
+            return False
+        if mask_may_follow and (entry := original.schedule_entry) and entry.runner.is_running:
             return False
         self._origin = original.origin
         if _checksum(copy.weight) == self._checksum:
             self._checks_left -= 1
             return False
+        fingerprint = _fingerprint(copy.mask)
+        if fingerprint != self._mask and fingerprint[0] <= self._mask[0]:
+            self._checks_left = 0  # the user copies the masks, since an average would not thin them
+            return False
         with _paddle.computing_on(copy.mask):
             expected = _paddle.copy_beside(nonzero(original.mask), copy.mask)
             return exceeds(nonzero(copy.mask), expected)
+
+
+def _fingerprint(mask: Tensor) -> tuple[int, int]:
+    """Return the number of kept positions in a mask, and the sum of their indices."""
+    with _paddle.computing_on(mask):
+        kept = nonzero(mask).flatten().astype("int64")
+        return int(kept.sum()), int((kept * paddle.arange(kept.shape[0])).sum())
 
 
 def _checksum(weight: Tensor) -> float:

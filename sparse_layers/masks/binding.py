@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
-from .._utils.tensors import exceeds, nonzero
+from .._utils.tensors import exceeds, magnitude, nonzero
 from .._utils.warnings import warn
 from ..patterns import Pattern
 from ..patterns.detection import pattern_of
@@ -56,7 +56,7 @@ class Binding:
         self.pending_load: PendingLoad | None = None
         self.is_in_use = self.has_stale_mask = self._traced = self._refreshed = False
         self._copy_watch: averaging.CopyWatch | None = None
-        self._version: int  # of the weight, when it was last known to hold its zeros
+        self._stamp: object  # of the weight, when it was last known to hold its zeros
         self._link_to_weight(weight)
 
     @property
@@ -80,23 +80,33 @@ class Binding:
         """Warn of any write that masking is about to undo, then zero the pruned values."""
         weight = self.weight
         refuse_slices(weight)
-        # Operators such as `add_` count their writes. `assign` and optimizers do not.
-        if weight.inplace_version != self._version:
-            self._version = weight.inplace_version
+        if (stamp := _stamp_of(weight)) != self._stamp:
+            self._stamp = stamp
             self.warn_if_written_behind_mask()
         self.warn_if_stale_average()
         self.is_in_use = True
         self.zero_weight()
 
+    def note_write(self) -> None:
+        """Have the next forward pass look for values that were written behind the mask."""
+        self._stamp = None
+
+    def note_loaded_mask(self) -> None:
+        """Stop comparing this copy's mask with the original's, since the user looks after it."""
+        self._copy_watch = None
+
     def warn_if_written_behind_mask(self) -> None:
         """Warn if the weight holds non-zeros at pruned positions, which masking will discard."""
+        if self.keeps_pruned_values:
+            return
         with _paddle.computing_on(self.mask):
-            if not self.keeps_pruned_values and exceeds(nonzero(self.weight), nonzero(self.mask)):
+            weight, kept = self.weight, nonzero(self.mask)
+            if exceeds(nonzero(weight), kept) and (self.is_in_use or not _is_fresh(weight, kept)):
                 warn(LOST_WRITE)
 
-    def warn_if_stale_average(self) -> None:
+    def warn_if_stale_average(self, mask_may_follow: bool = False) -> None:
         """Warn, once, if this weight is an EMA copy whose mask has not followed the original's."""
-        if self._copy_watch and self._copy_watch.finds_stale_mask(self):
+        if self._copy_watch and self._copy_watch.finds_stale_mask(self, mask_may_follow):
             self._copy_watch, self.has_stale_mask = None, True
             warn(
                 "this copy of a model was made while a schedule ran, and its weights have changed "
@@ -119,7 +129,7 @@ class Binding:
         """
         refuse_slices(self.weight)
         self.pending_load = self._copy_watch = None
-        self._version = self.weight.inplace_version
+        self._stamp = _stamp_of(self.weight)
         if self.keeps_pruned_values:
             return
         self._refresh_cache_once()
@@ -255,7 +265,7 @@ class Binding:
     def _link_to_weight(self, weight: Tensor) -> None:
         """Set up the state that a copy does not carry: weak references, cache and gradient hook."""
         self._weight = weakref.ref(weight)
-        self._version = weight.inplace_version
+        self._stamp = _stamp_of(weight)
         self.holders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._zeroing = CachedZeroing(self.mask)
         self._gradient_hook = _paddle.add_gradient_hook(weight, self._mask_gradient)
@@ -304,6 +314,21 @@ class Binding:
         """Drop the zeroing cache if the mask changed, unless this step's forward pass checked."""
         if not self._refreshed:
             self._zeroing.refresh()
+
+
+def _stamp_of(weight: Tensor) -> object:
+    """Return a value that changes with operators such as `add_`, and when `weight.data` is set.
+
+    It does not change with `paddle.assign` or an optimizer's update.
+    """
+    return weight.inplace_version, weight.data_ptr()
+
+
+def _is_fresh(weight: Tensor, kept: Tensor) -> bool:
+    """Whether the pruned values are about as large as the kept ones, as after an initializer."""
+    sizes = magnitude(weight)
+    flags = kept.astype(sizes.dtype)
+    return bool((sizes * (1 - flags)).mean() > 0.5 * sizes.mean() * (1 - flags.mean()))
 
 
 def schedules_of(bindings: Iterable[Binding | None]) -> list[ScheduleHooks[Binding]]:

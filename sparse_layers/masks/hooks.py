@@ -88,7 +88,8 @@ class _MaskBuffers(_GuardedTable):
         for binding in self.bindings.values():
             parallel.copy_placement(binding.weight, binding.mask)
             if paddle.in_dynamic_mode():
-                binding.warn_if_stale_average()  # a state dict is about to be made
+                # A state dict is about to be made, to be saved or to be written to.
+                binding.warn_if_stale_average(mask_may_follow=True)
         parallel.note_calling_wrappers()
         return super().items()
 

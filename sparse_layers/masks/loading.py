@@ -21,14 +21,14 @@ from .pending_load import PendingLoad
 from .update import Candidate, MaskUpdate, compute_masks
 
 
-class _SetValueOverride:
-    """Base class of the `set_value` overrides. Copying an override gives None."""
+class _Override:
+    """Base class of the overrides of a tensor's methods. Copying an override gives None."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
 
-class _SetWeight(_SetValueOverride):
+class _SetWeight(_Override):
     """A masked weight's `set_value`, which loads new values and keeps the weight pruned.
 
     The mask is kept if the new values fit it. Otherwise a new mask is computed by magnitude.
@@ -58,7 +58,19 @@ class _SetWeight(_SetValueOverride):
             warn(LOST_WRITE)
 
 
-class _SetMask(_SetValueOverride):
+class _CopyToWeight(_Override):
+    """A masked weight's `copy_`, which unlike other in-place operators does not count its write."""
+
+    def __init__(self, binding: Binding) -> None:
+        self.binding = binding
+
+    @_paddle.hidden_from_sot
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.binding.note_write()
+        return Tensor.copy_(self.binding.weight, *args, **kwargs)
+
+
+class _SetMask(_Override):
     """A mask's `set_value`, which installs an external mask of any dtype and pattern."""
 
     def __init__(self, binding: Binding) -> None:
@@ -78,6 +90,7 @@ class _SetMask(_SetValueOverride):
                 binding.apply(load.replaced, binding.group)
             binding.pending_load = None
             return
+        binding.note_loaded_mask()
         looks_averaged = _looks_averaged(value, mask, binding)
         update = MaskUpdate(binding.layout, binding.pattern, mask, None, is_external=True)
         binding.apply(update, binding.group)
@@ -89,15 +102,19 @@ class _SetMask(_SetValueOverride):
 
 
 def install(binding: Binding) -> None:
-    """Override `set_value` on the weight and on the mask. The weight then owns the binding."""
+    """Override the methods that write to the weight and the mask.
+
+    The weight then owns the binding.
+    """
     if binding_of(binding.weight) is not binding:
         binding.weight.set_value = _SetWeight(binding)
+        binding.weight.copy_ = _CopyToWeight(binding)
         binding.mask.set_value = _SetMask(binding)
 
 
 def uninstall(binding: Binding) -> None:
-    """Remove the `set_value` overrides from the weight and the mask."""
-    del binding.weight.set_value, binding.mask.set_value
+    """Remove the overrides from the weight and the mask."""
+    del binding.weight.set_value, binding.weight.copy_, binding.mask.set_value
 
 
 def binding_of(weight: object) -> Binding | None:

@@ -29,8 +29,8 @@ def unwrapped(model: nn.Layer) -> nn.Layer:
 def inference_copy(model: nn.Layer, *, for_shipping: bool = False) -> Iterator[nn.Layer]:
     """Yield an independent, eager copy of `model` in eval mode, with its zeros but no masks.
 
-    Run the copy inside the block. There the current device is the model's, a call that reaches one
-    of the original's layers raises, and Paddle's random numbers are put back at the end.
+    Run the copy inside the block. There the current device is the model's, and a call that reaches
+    one of the original's layers raises.
 
     Args:
         model: The original, which is only read.
@@ -49,7 +49,6 @@ def inference_copy(model: nn.Layer, *, for_shipping: bool = False) -> Iterator[n
         for parameter in model.parameters()[:1]:
             if _paddle.has_values(parameter):
                 stack.enter_context(_paddle.on_device_of(parameter))
-        stack.callback(paddle.set_rng_state, paddle.get_rng_state())
         stack.callback(_running_a_copy.reset, _running_a_copy.set(True))
         for layer in model.sublayers(include_self=True):
             stack.callback(layer.register_forward_pre_hook(_refuse_call).remove)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter
 from collections.abc import Iterable
 from math import prod
+from typing import Any
 
 from paddle import nn
 
@@ -52,7 +54,17 @@ def _warn_of_branches(planned: list[Weight]) -> None:
 
 def _merging_method(layer: nn.Layer) -> str | None:
     """Return the name of the method with which a block merges its branches, if it has one."""
-    return next((n for n in _MERGING_METHODS if callable(getattr(type(layer), n, None))), None)
+    methods = ((name, getattr(type(layer), name, None)) for name in _MERGING_METHODS)
+    return next((name for name, method in methods if _needs_only_self(method)), None)
+
+
+def _needs_only_self(method: Any) -> bool:
+    """Whether `method` can be called without arguments, unlike a VAE's `reparameterize`."""
+    try:
+        inspect.signature(method).bind(None)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _has_branches(block: NamedLayer) -> bool:

@@ -143,10 +143,20 @@ def test_a_folder_or_an_index_stands_for_all_its_shards(suffix, inspect, tmp_pat
     for path in (tmp_path, index):
         status, found = inspect(path, "--require", "2:4")
         assert (status, found["checked"], found["violations"]) == (1, 2, 1)
+    write({"w": DENSE}, str(other := tmp_path / f"other.{suffix}"))
+    assert "several models" in inspect(tmp_path)[1]
+    other.unlink()
     (tmp_path / shards["b.weight"]).unlink()
     assert f'the shard "model-2.{suffix}", which does not exist' in inspect(tmp_path)[1]
     index.write_text(json.dumps({"weight_map": {"a.weight": "../other"}}))
     assert "outside its folder" in inspect(tmp_path)[1]
+
+
+@pytest.mark.parametrize("key", ["q.qweight", "q.weight_packed", "linear_0.w_0"])
+def test_integers_that_may_pack_weights_fail_a_requirement(key, inspect, tmp_path):
+    save_file({"a.weight": SPARSE, key: np.ones((8, 8), "int32")}, tmp_path / "m")
+
+    assert inspect(tmp_path / "m", "--require", "2:4")[0] == 1
 
 
 def test_a_folder_must_hold_one_model(inspect, tmp_path):

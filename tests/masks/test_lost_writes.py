@@ -25,6 +25,8 @@ import sparse_layers as sl
 MERGES = {
     "set_value": lambda weight, delta: weight.set_value(weight + delta),
     "add_": lambda weight, delta: weight.add_(delta),
+    "copy_": lambda weight, delta: weight.copy_(weight + delta, False),
+    "data": lambda weight, delta: setattr(weight, "data", weight + delta),
     "assign": lambda weight, delta: paddle.assign(weight + delta, weight),
 }
 
@@ -37,7 +39,11 @@ def scheduled(schedule):
 
 @pytest.mark.parametrize(
     ("merge", "then"),
-    [("set_value", "nothing"), ("add_", "forward"), ("add_", "finalize"), ("assign", "finalize")],
+    [
+        ("set_value", "nothing"),
+        *((merge, "forward") for merge in ("add_", "copy_", "data")),
+        *((merge, "finalize") for merge in ("add_", "assign")),
+    ],
 )
 @pytest.mark.parametrize("has_run", [False, True])
 def test_a_merge_that_is_pruned_again_warns(merge, then, has_run):
@@ -120,6 +126,44 @@ def test_an_averaged_copy_warns_and_a_snapshot_does_not(use):
     with no_warning():
         use(snapshot_copy)
     assert not sl.report(average).ok
+
+
+@pytest.mark.parametrize("write", ["set_state_dict", "assign"])
+@pytest.mark.parametrize(
+    "schedule", [sl.Gradual(begin=2, end=6, every=1), sl.RigL(until=6, every=2)], ids=repr
+)
+def test_an_averaged_copy_that_takes_the_masks_is_quiet(schedule, write):
+    model, optimizer = scheduled(schedule)
+    average = copy.deepcopy(model)
+
+    with no_warning():
+        for _ in range(8):
+            train(model, optimizer, steps=1)
+            own, live = average.state_dict(), model.state_dict()
+            new = {
+                key: value.clone() if key.endswith("_mask") else 0.9 * own[key] + 0.1 * value
+                for key, value in live.items()
+            }
+            if write == "set_state_dict":
+                average.set_state_dict(new)
+            else:
+                for key, value in new.items():
+                    kept = new.get(f"{key}_mask", paddle.ones_like(value)).astype(value.dtype)
+                    paddle.assign((value * kept).detach(), own[key])
+        loss_of(average)
+
+    assert (mask_of(average.body) == mask_of(model.body)).all()
+    assert "EMA" not in (sl.report(average).layers[0].reason or "")
+
+
+def test_initialising_a_new_model_is_quiet():
+    model = sl.sparsify(MLP())
+
+    with no_warning(), paddle.no_grad():
+        model.body.weight.normal_()
+        model(batch())
+
+    assert_stored_zeros(model, 0.5)
 
 
 def test_a_mask_with_fractions_is_invalid_and_scales_nothing(tmp_path):

@@ -10,6 +10,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 import sparse_layers as sl
+from sparse_layers.model.copies import inference_copy
 
 pytestmark = pytest.mark.usefixtures("kernels_win")
 
@@ -69,14 +70,11 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 def test_the_copy_computes_the_eval_outputs_and_the_original_is_untouched(link, call, tmp_path):
     model = sl.sparsify(Net(LINKS[link]))
-    before, random_state = snapshot(model), paddle.get_rng_state()
+    before = snapshot(model)
 
     output = CALLS[call](model, batch(), tmp_path / "net")
 
     assert snapshot(model) == before
-    drawn = values(paddle.randn([2]))
-    paddle.set_rng_state(random_state)
-    assert_close(paddle.randn([2]), drawn)
     model.eval()
     if output is not None:
         assert_close(output, values(model(batch())))
@@ -130,3 +128,10 @@ def test_the_callers_cache_is_not_appended_to():
     sl.accelerate(model, example)
 
     assert len(example["cache"].rows) == 1
+
+
+def test_random_numbers_drawn_while_a_copy_runs_are_not_drawn_again():
+    with inference_copy(sl.sparsify(nn.Linear(8, 8))):
+        drawn = values(paddle.randn([4]))
+
+    assert (values(paddle.randn([4])) != drawn).all()

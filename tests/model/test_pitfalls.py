@@ -36,6 +36,15 @@ def test_merged_or_excluded_branches_are_quiet():
         sl.sparsify(model, exclude="2")
 
 
+def test_a_method_that_takes_arguments_merges_no_branches():
+    class Vae(nn.Sequential):
+        def reparameterize(self, mean, log_variance):
+            return mean + log_variance
+
+    with no_warning():
+        sl.sparsify(Vae(nn.Linear(8, 8), nn.Linear(8, 8)))
+
+
 def test_a_model_that_stays_mostly_dense_warns_unless_that_was_asked_for():
     model = nn.Sequential(nn.Embedding(999, 16), nn.LSTM(16, 16), nn.Linear(16, 16))
 

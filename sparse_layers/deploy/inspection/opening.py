@@ -51,10 +51,9 @@ def _main_file(path: Path) -> Path:
             raise FileNotFoundError(f'"{path}" does not exist, or is no regular file') from None
     files = [file for file in sorted(path.iterdir()) if not file.name.startswith(_NOT_MODELS)]
     models = [file for file in files if file.name.endswith(_INDEX)]
-    endings = (
-        (saved.PARAMS, ".onnx") if models else (saved.PARAMS, ".onnx", ".safetensors", ".pdparams")
-    )
-    models += [file for file in files if file.name.endswith(endings)]
+    shards = {shard for index in models for shard in shards_in(index)}
+    endings = (saved.PARAMS, ".onnx", ".safetensors", ".pdparams")
+    models += [file for file in files if file.name.endswith(endings) and file not in shards]
     if len(models) != 1:
         names = ", ".join(file.name for file in models)
         found = f"several models ({names})" if models else "no model"

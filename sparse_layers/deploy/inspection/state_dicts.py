@@ -31,6 +31,7 @@ _SAFETENSORS_DTYPES: dict[str, Any] = {
 }
 _EMBEDDING = re.compile(r"(embed[^.]*|\bwte|\bwpe)\.(weight|w_\d+)(_deepcopy_\d+)*$", re.IGNORECASE)
 _RECURRENT = re.compile(r"weight_[ih]h(_l\d+.*)?$|^(lstm|gru|simple_rnn)_cell_\d+\.w_")
+_WEIGHT = re.compile(r"weight(?!_shape|_g_idx)[^.]*$|(^|\.)w_\d+[^.]*$")
 _OPTIMIZER_STATE = re.compile(r"_(moment\d?(_max)?|velocity)_\d+$|(^|\.)master_weights\.")
 
 
@@ -68,7 +69,10 @@ def read_state_dict(paths: list[Path], outputs_first: bool | None) -> list[Store
 
 def shards_in(index: Path) -> list[Path]:
     """Return the files that a sharded checkpoint's index names."""
-    names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    try:
+        names = sorted(set(map(str, json.loads(index.read_bytes())["weight_map"].values())))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f'"{index}" is damaged, or is no index of shards: {error!r}') from None
     if outside := [name for name in names if Path(name).name != name]:
         raise ValueError(f'"{index}" names a shard outside its folder: "{outside[0]}"')
     if missing := [name for name in names if not index.with_name(name).is_file()]:
@@ -143,7 +147,7 @@ def _weights_among(state: StateDict) -> list[StoredWeight]:
             else:
                 use = _guess_use(name, array.shape, state.outputs_first)
                 found[identity] = StoredWeight.of((key, name), array.view, *use)
-        elif array.ndim > 1 and array.dtype.kind in "iu" and key.endswith("weight"):
+        elif array.ndim > 1 and array.dtype.kind in "iu" and _WEIGHT.search(key):
             why = "its integers may each pack several weights"
             sizes = array.shape, dtype_of(array), array.nbytes
             found[key, 0] = StoredWeight.unreadable((key, name), *sizes, why)
