@@ -1,4 +1,6 @@
-// Activation functions on vectors. NaN stays NaN. A part of kernel.h.
+// Activation functions on vectors. NaN stays NaN. A part of common.h.
+
+constexpr float kRounder = 12582912;  // 1.5 * 2^23: a sum with it holds an integer in its low bits
 
 SPARSE_LAYERS_INLINE Floats at_least(Floats x, float low) { return x < low ? splat(low) : x; }
 SPARSE_LAYERS_INLINE Floats at_most(Floats x, float high) { return x > high ? splat(high) : x; }
@@ -6,7 +8,6 @@ SPARSE_LAYERS_INLINE Floats at_most(Floats x, float high) { return x > high ? sp
 // Returns e^x as 2^n * e^r, with |r| <= ln(2) / 2 and e^r from its Taylor series. The relative
 // error is under 3e-7.
 SPARSE_LAYERS_INLINE Floats exponential(Floats x) {
-  constexpr float kRounder = 12582912;  // 1.5 * 2^23: a sum with it holds n in its lowest bits
   x = at_most(at_least(x, -60), 60);    // so that no later product is subnormal, which is slow
   const Floats rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
   const Floats r = x - n * 0.693145752f - n * 1.42860677e-6f;
@@ -41,26 +42,17 @@ SPARSE_LAYERS_INLINE Floats activated(Floats x) {
       return x * normal_cdf(x);
     case Activation::kGeluTanh:
       return x / (1 + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
+    case Activation::kSigmoid:
+      return 1 / (1 + exponential(-x));
   }
 }
 
-// Calls Job<activation>::run, so that its loops do not branch on the activation.
-template <template <Activation> class Job, typename... Arguments>
-void specialised(Activation activation, const Arguments&... arguments) {
-  switch (activation) {
-    case Activation::kNone:
-      return Job<Activation::kNone>::run(arguments...);
-    case Activation::kRelu:
-      return Job<Activation::kRelu>::run(arguments...);
-    case Activation::kRelu6:
-      return Job<Activation::kRelu6>::run(arguments...);
-    case Activation::kHardSwish:
-      return Job<Activation::kHardSwish>::run(arguments...);
-    case Activation::kSilu:
-      return Job<Activation::kSilu>::run(arguments...);
-    case Activation::kGelu:
-      return Job<Activation::kGelu>::run(arguments...);
-    case Activation::kGeluTanh:
-      return Job<Activation::kGeluTanh>::run(arguments...);
+// Calls `job` with the activation as a compile-time constant, so that its loops do not branch on it.
+template <Activation kActivation = Activation::kSigmoid, typename Job>
+auto specialised(Activation activation, Job job) {
+  if constexpr (kActivation != Activation::kNone) {
+    constexpr auto kPrevious = static_cast<Activation>(static_cast<int>(kActivation) - 1);
+    if (activation != kActivation) return specialised<kPrevious>(activation, job);
   }
+  return job(std::integral_constant<Activation, kActivation>());
 }

@@ -1,6 +1,6 @@
 // Multiplies a panel by a tile of tokens, vectorised over the tokens. A weight is loaded once and
 // multiplied by kVectors vectors of the tile, whose block of rows stays in the first-level cache.
-// A part of kernel.h.
+// A part of float32.h.
 
 // The sums of a few rows of a slice, while they are in registers.
 template <int kVectors>

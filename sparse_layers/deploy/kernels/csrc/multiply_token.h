@@ -1,53 +1,23 @@
-// Multiplies panels by a single token, vectorised over the rows of a slice. A part of kernel.h.
+// Multiplies panels by a single token, vectorised over the rows of a slice. A part of float32.h.
 //
 // Each weight is used once, so the kernel is memory-bound. Windows are fastest when reads of a few
 // panels are interleaved. Steps are fastest when read sequentially and prefetched far ahead.
 
-constexpr int kStreams = 3, kAhead = 8192;
+constexpr int kStreams = 3;
 constexpr int kLaneVectors = kLanes / kWidth;
 static_assert(kStreams <= kTileTokens, "each stream has a column of a worker's sums");
 
-// Returns `from[columns[lane]]` in each lane.
-template <size_t... kLane>
-SPARSE_LAYERS_INLINE Floats gather(const float* from, const uint8_t* columns,
-                                   std::index_sequence<kLane...>) {
-  // One load reads two columns, as loads are the bottleneck. The gather instruction is slower.
-  return Floats{from[size_t{load<uint16_t>(columns + kLane / 2 * 2)} >> kLane % 2 * 8 & 255]...};
-}
-
-// Converts one-byte columns to a vector of 32-bit integers.
-template <size_t... kLane>
-SPARSE_LAYERS_INLINE Ints widened(const uint8_t* columns, std::index_sequence<kLane...>) {
-  return Ints{columns[kLane]...};
-}
-
-// Multiplies a slice's steps by one token, and adds the products to `sum`. The block of inputs is
-// held in kPairs pairs of vectors. If kPairs is 0, each weight's input is loaded from memory.
-template <int kPairs, typename Vector = Floats>
-SPARSE_LAYERS_INLINE void multiply_steps(const Slice& slice, const float* block, Vector* sum,
+// Multiplies a slice's steps by one token, and adds the products to `sum`.
+template <int kPairs>
+SPARSE_LAYERS_INLINE void multiply_steps(const Slice& slice, const float* block, Floats* sum,
                                          Checksum& checksum) {
-  constexpr auto kEach = std::make_index_sequence<kWidth>();
-  Vector held[2 * kPairs + 1];
-  SPARSE_LAYERS_UNROLL
-  for (int i = 0; i < 2 * kPairs; ++i) held[i] = load(block + i * kWidth);
+  const HeldBlock<kPairs> inputs(block);
   for (const Step *step = slice.parts<Step>(), *end = step + slice.count; step != end; ++step) {
-    const char* ahead = reinterpret_cast<const char*>(step) + kAhead;
-    __builtin_prefetch(ahead), __builtin_prefetch(ahead + sizeof(Step) / 2);
+    prefetch_far_ahead(step);
     checksum.add(step, sizeof *step);
     SPARSE_LAYERS_UNROLL
     for (int v = 0; v < kLaneVectors; ++v) {
-      Vector x;
-      if constexpr (kPairs == 0) {
-        x = gather(block, step->columns + v * kWidth, kEach);
-      } else {
-        const Ints columns = widened(step->columns + v * kWidth, kEach);
-        x = pick(held[0], held[1], columns);
-        SPARSE_LAYERS_UNROLL
-        for (int i = 2; i < 2 * kPairs; i += 2) {
-          x = columns < i * kWidth ? x : pick(held[i], held[i + 1], columns);
-        }
-      }
-      sum[v] += load(step->values + v * kWidth) * x;
+      sum[v] += load(step->values + v * kWidth) * inputs.at(step->columns + v * kWidth);
     }
   }
 }

@@ -19,7 +19,8 @@ struct Header {
   char magic[8];
   uint32_t version;
   uint32_t groups, rows, channels, taps;
-  uint32_t unused;
+  Kind kind;               // always float32 in version 1
+  uint16_t block_columns;
   uint64_t panel_checksum;
   uint64_t balance;  // makes the words before the first panel add up to zero
 };
@@ -39,26 +40,38 @@ PackedWeight::PackedWeight(const uint8_t* data, int64_t size) : bytes(size), dat
   Header header;
   std::memcpy(&header, data, sizeof header);
   if (std::memcmp(header.magic, kMagic, sizeof kMagic) != 0) throw_damaged("it has no signature");
-  if (header.version != kPackedVersion) {
+  if (header.version < 1 || header.version > kPackedVersion) {
     throw std::invalid_argument("the packed weight has format version " +
-                                std::to_string(header.version) + ", and this release reads " +
+                                std::to_string(header.version) + ", and this release reads up to " +
                                 std::to_string(kPackedVersion) +
                                 "; upgrade sparse_layers, unless the weight is damaged");
   }
   groups = header.groups, rows = header.rows, channels = header.channels, taps = header.taps;
-  panel_checksum = header.panel_checksum;
+  kind = header.kind, block_columns = header.block_columns, panel_checksum = header.panel_checksum;
+  if (kind > (header.version == 1 ? Kind::kFloat32 : Kind::kDepthwise)) {
+    throw_damaged("its kind is unknown");
+  }
   const auto in_range = [](uint64_t count) { return 0 < count && count <= INT32_MAX; };
   if (!in_range(uint64_t{header.groups} * header.rows) ||
-      !in_range(uint64_t{header.taps} * header.channels)) {
+      !in_range(uint64_t{header.taps} * header.channels) ||
+      (kind == Kind::kDepthwise && channels != 1)) {
     throw_damaged("its shape is impossible");
   }
 
   const int64_t panels = groups * panels_per_group();
-  const int64_t start = (sizeof header + 8 * (panels + 1) + kLine - 1) / kLine * kLine;
+  const int64_t outputs = groups * rows, table = sizeof header + 8 * (panels + 1);
+  const int64_t per_output = kind == Kind::kInt8 ? 2 : kind == Kind::kDepthwise ? taps : 0;
+  if (outputs * per_output > size) throw_damaged("it is cut short");
+  const int64_t start = (table + 4 * outputs * per_output + kLine - 1) / kLine * kLine;
   if (start > size) throw_damaged("it is cut short");
   const auto* words = reinterpret_cast<const uint64_t*>(data);
   if (std::accumulate(words, words + start / 8, uint64_t{0}) != 0) {
     throw_damaged("its header's checksum is wrong");
+  }
+  if (kind == Kind::kDepthwise) filters = reinterpret_cast<const float*>(data + table);
+  if (kind == Kind::kInt8) {
+    scales = reinterpret_cast<const float*>(data + table);
+    row_sums = reinterpret_cast<const int32_t*>(scales + outputs);
   }
   directory_ = words + sizeof header / 8;
   const uint64_t* last = directory_ + panels;

@@ -4,8 +4,11 @@
 namespace sparse_layers {
 namespace {
 constexpr int kWidth = 4, kAccumulators = 12;
-#include "kernel.h"
+#include "common.h"
+#include "float32.h"
+#include "int8.h"
 }  // namespace
 
-const Path kPortablePath = {"portable", kWidth, kTileVectors* kWidth, run, activate_all};
+const Float32Kernels kPortableFloat32 = kFloat32Kernels;
+const Int8Kernels kPortableInt8 = kInt8Kernels;
 }  // namespace sparse_layers

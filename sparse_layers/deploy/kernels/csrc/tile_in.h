@@ -1,5 +1,5 @@
 // Copies a task's activations into a tile: one row of `stride` tokens for each column of the
-// weight, with zeros for padding and for tokens past the last. A part of kernel.h.
+// weight, with zeros for padding and for tokens past the last. A part of common.h.
 
 constexpr int64_t kOutside = -1;
 

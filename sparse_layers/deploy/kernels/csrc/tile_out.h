@@ -1,104 +1,169 @@
-// Turns a panel's sums into outputs: scale, shift, residual and activation. A part of kernel.h.
+// Turns sums into outputs, by applying an Epilogue. A part of common.h.
 
-// A panel's sums for one tile: `rows` rows of `stride` floats, from this output channel on.
+// Some rows' sums for one tile: `rows` rows of `stride` 32-bit words.
 struct Sums {
   const float* values;
-  int64_t channel;
+  int64_t channel;  // the first output channel of the panel
   int rows, stride;
+  const uint8_t* order;  // each row's place in the panel; null if they are in order
 };
 
-// Returns a vector from one number, or from `count` floats of an array. A scale or shift is one
-// number along a run of pixels, and an array along a run of channels.
-SPARSE_LAYERS_INLINE Floats part(float value, int64_t, int) { return splat(value); }
-SPARSE_LAYERS_INLINE Floats part(const float* values, int64_t at, int count) {
-  if (count == kWidth) return load(values + at);
-  Floats some = {};
-  std::memcpy(&some, values + at, count * sizeof(float));
-  return some;
+// A line of outputs runs along pixels or along channels. A factor that is the same all along it is
+// a number, and one that varies is a pointer. These return either as a vector.
+template <typename Lanes>
+SPARSE_LAYERS_INLINE Floats part(float value, int64_t, const Lanes&) {
+  return splat(value);
+}
+template <typename Lanes>
+SPARSE_LAYERS_INLINE Floats part(const float* values, int64_t at, const Lanes& lanes) {
+  return lanes.load(values + at);
+}
+template <typename Lanes>
+SPARSE_LAYERS_INLINE Bits part(int32_t value, int64_t, const Lanes&) {
+  return Bits{} + static_cast<uint32_t>(value);
+}
+template <typename Lanes>
+SPARSE_LAYERS_INLINE Bits part(const int32_t* values, int64_t at, const Lanes& lanes) {
+  return (Bits)lanes.load(reinterpret_cast<const float*>(values + at));
 }
 
-// Applies the scale, shift, residual and activation to sums, and writes the outputs.
-template <Activation kActivation>
-struct Finish {
-  template <typename Factor>
-  static SPARSE_LAYERS_INLINE Floats vector(const float* sums, Factor scale, Factor shift,
-                                            const float* residual, int64_t at, int count) {
-    Floats y = part(sums, at, count) * part(scale, at, count) + part(shift, at, count);
-    if (residual) y += part(residual, at, count);
-    return activated<kActivation>(y);
-  }
+// A line of float32 sums.
+struct FloatLine {
+  const float* sums;
 
-  // Writes `count` contiguous outputs.
-  template <typename Factor>
-  static SPARSE_LAYERS_INLINE void line(const float* sums, Factor scale, Factor shift,
-                                        const float* residual, int64_t count, float* y) {
-    if (count < kWidth) {
-      const Floats some = vector(sums, scale, shift, residual, 0, count);
-      std::memcpy(y, &some, count * sizeof(float));
-      return;
-    }
-    for (int64_t next = 0; next < count; next += kWidth) {
-      const int64_t at = std::min(next, count - kWidth);  // the last two vectors may overlap
-      store(y + at, vector(sums, scale, shift, residual, at, kWidth));
-    }
-  }
-
-  static void channels_first(const Product& p, const Task& task, const Sums& sums) {
-    const int64_t pixels = p.pixels();
-    for (int token = 0, count; token < task.tokens; token += count) {
-      const int64_t image = (task.first_token + token) / pixels;
-      const int64_t pixel = (task.first_token + token) % pixels;
-      count = std::min<int64_t>(task.tokens - token, pixels - pixel);
-      int64_t at = (image * p.outputs() + sums.channel) * pixels + pixel;
-      for (int row = 0; row < sums.rows; ++row, at += pixels) {
-        // Rows are too far apart for the hardware prefetcher.
-        for (int ahead = 0; ahead < count + 15; ahead += 16) {
-          __builtin_prefetch(p.y + at + 8 * pixels + ahead);
-          if (p.residual) __builtin_prefetch(p.residual + at + 8 * pixels + ahead);
-        }
-        line(sums.values + row * sums.stride + token, p.scale[sums.channel + row],
-             p.shift[sums.channel + row], p.residual ? p.residual + at : nullptr, count, p.y + at);
-      }
-    }
-  }
-
-  // Writes the output channels of one token, whose sums are contiguous in `values`.
-  static void one_token(const Product& p, int64_t token, const Sums& sums, const float* values) {
-    const int64_t at = token * p.outputs() + sums.channel;
-    line(values, p.scale + sums.channel, p.shift + sums.channel,
-         p.residual ? p.residual + at : nullptr, sums.rows, p.y + at);
-  }
-
-  static void channels_last(const Product& p, const Task& task, const Sums& sums) {
-    // A cache line of tokens at a time, so that each line of sums is fetched once.
-    constexpr int kBatch = 16, kPitch = kPanelRows + 16;
-    alignas(kCacheLine) float turned[kBatch][kPitch];
-    const int stride = sums.stride;
-    for (int first = 0; first < task.tokens; first += kBatch) {
-      const int count = std::min(kBatch, task.tokens - first);
-      for (int row = 0; row < sums.rows; row += kStripLanes) {
-        for (int i = 0; i < count; i += 4) {
-          const float* from = sums.values + row * stride + first + i;
-          transpose([&](int r) { return from + r * stride; }, turned[i] + row, kPitch);
-        }
-      }
-      for (int i = 0; i < count; ++i) one_token(p, task.first_token + first + i, sums, turned[i]);
-    }
-  }
-
-  static void run(const Product& p, const Task& task, const Sums& sums) {
-    if (sums.stride == 1) return one_token(p, 0, sums, sums.values);
-    p.channels_last ? channels_last(p, task, sums) : channels_first(p, task, sums);
+  template <typename Lanes>
+  SPARSE_LAYERS_INLINE Floats read(int64_t at, const Lanes& lanes) const {
+    return part(sums, at, lanes);
   }
 };
 
-template <Activation kActivation>
-struct ActivateAll {
-  static void run(const float* x, int64_t count, float* y) {
-    Finish<kActivation>::line(x, 1.f, 0.f, nullptr, count, y);
+// A line of integer sums, from which each token's zero point must still be removed.
+template <typename Step, typename Zero, typename RowSum>
+struct IntegerLine {
+  const float* sums;
+  Step step;
+  Zero zero;
+  RowSum row_sum;
+
+  template <typename Lanes>
+  SPARSE_LAYERS_INLINE Floats read(int64_t at, const Lanes& lanes) const {
+    const Bits offset = part(zero, at, lanes) * part(row_sum, at, lanes);
+    return to_floats((Ints)((Bits)part(sums, at, lanes) - offset)) * part(step, at, lanes);
   }
 };
 
-void activate_all(Activation activation, const float* x, int64_t count, float* y) {
-  specialised<ActivateAll>(activation, x, count, y);
+// The tokens of a float32 tile.
+struct FloatTokens {
+  FloatLine along_pixels(const Product&, const float* sums, int, int64_t) const { return {sums}; }
+  FloatLine along_channels(const Product&, const float* sums, int, int64_t) const { return {sums}; }
+};
+
+// The tokens of an int8 tile, with the step and the zero point of each.
+struct QuantizedTokens {
+  alignas(kCacheLine) float steps[kTileTokens];
+  int32_t zeros[kTileTokens];
+
+  IntegerLine<const float*, const int32_t*, int32_t> along_pixels(const Product& p,
+                                                                  const float* sums, int token,
+                                                                  int64_t channel) const {
+    return {sums, steps + token, zeros + token, p.weight.row_sums[channel]};
+  }
+  IntegerLine<float, int32_t, const int32_t*> along_channels(const Product& p, const float* sums,
+                                                             int token, int64_t channel) const {
+    return {sums, steps[token], zeros[token], p.weight.row_sums + channel};
+  }
+};
+
+// Writes `count` contiguous outputs from `y + start` on: pixels of one channel, or with
+// kAlongChannels the channels from `channel` on.
+template <Activation kActivation, bool kAlongChannels, typename Line>
+SPARSE_LAYERS_INLINE void finish_line(const Line& line, const Epilogue& e, int64_t channel,
+                                      int64_t start, int64_t count, float* y) {
+  const auto factor = [&](const float* values) {
+    if constexpr (kAlongChannels) {
+      return values + channel;
+    } else {
+      return values[channel];
+    }
+  };
+  const auto scale = factor(e.scale), shift = factor(e.shift);
+  const auto after_scale = factor(e.after_scale), after_shift = factor(e.after_shift);
+  const auto outputs = [&](int64_t at, const auto& lanes) __attribute__((always_inline)) {
+    Floats sum = line.read(at, lanes) * part(scale, at, lanes) + part(shift, at, lanes);
+    if (e.residual) sum += part(e.residual + start, at, lanes);
+    return activated<kActivation>(sum) * part(after_scale, at, lanes) + part(after_shift, at, lanes);
+  };
+  int64_t at = 0;
+  for (; at + kWidth <= count; at += kWidth) store(y + start + at, outputs(at, AllLanes()));
+  if (at < count) {
+    const FirstLanes lanes(count - at);
+    lanes.store(y + start + at, outputs(at, lanes));
+  }
+}
+
+template <Activation kActivation, typename Tokens>
+void finish_channels_first(const Product& p, const Task& task, const Sums& sums,
+                           const Tokens& tokens) {
+  const Epilogue e = p.epilogue;
+  const int64_t pixels = p.pixels();
+  int64_t image = task.first_token / pixels, pixel = task.first_token % pixels;
+  for (int token = 0, count; token < task.tokens; token += count, ++image, pixel = 0) {
+    count = std::min<int64_t>(task.tokens - token, pixels - pixel);
+    const int64_t first = image * p.outputs() * pixels + pixel;
+    for (int row = 0; row < sums.rows; ++row) {
+      const int64_t channel = sums.channel + (sums.order ? sums.order[row] : row);
+      const int64_t at = first + channel * pixels;
+      if (!sums.order) {  // rows are too far apart for the hardware prefetcher
+        prefetch(p.y + at + 8 * pixels, count);
+        if (e.residual) prefetch(e.residual + at + 8 * pixels, count);
+      }
+      const float* values = sums.values + row * sums.stride + token;
+      finish_line<kActivation, false>(tokens.along_pixels(p, values, token, channel), e, channel, at,
+                                      count, p.y);
+    }
+  }
+}
+
+template <Activation kActivation, typename Tokens>
+void finish_channels_last(const Product& p, const Task& task, const Sums& sums,
+                          const Tokens& tokens) {
+  // A cache line of tokens at a time, so that each line of sums is fetched once.
+  constexpr int kBatch = 16, kPitch = kPanelRows + 16;
+  alignas(kCacheLine) float turned[kBatch][kPitch];
+  const Epilogue e = p.epilogue;
+  const int stride = sums.stride;
+  for (int first = 0; first < task.tokens; first += kBatch) {
+    const int count = std::min(kBatch, task.tokens - first);
+    for (int row = 0; stride > 1 && row < sums.rows; row += kStripLanes) {
+      for (int i = 0; i < count; i += 4) {
+        const float* from = sums.values + row * stride + first + i;
+        transpose([&](int r) { return from + r * stride; }, turned[i] + row, kPitch);
+      }
+    }
+    for (int i = 0; i < count; ++i) {
+      const float* values = stride > 1 ? turned[i] : sums.values;
+      const int64_t at = (task.first_token + first + i) * p.outputs() + sums.channel;
+      finish_line<kActivation, true>(tokens.along_channels(p, values, first + i, sums.channel), e,
+                                     sums.channel, at, sums.rows, p.y);
+    }
+  }
+}
+
+template <typename Tokens>
+using Finisher = void (*)(const Product&, const Task&, const Sums&, const Tokens&);
+
+template <Activation kActivation, typename Tokens>
+void finish_tile(const Product& p, const Task& task, const Sums& sums, const Tokens& tokens) {
+  if (p.channels_last || sums.stride == 1) {
+    finish_channels_last<kActivation>(p, task, sums, tokens);
+  } else {
+    finish_channels_first<kActivation>(p, task, sums, tokens);
+  }
+}
+
+// Returns the function that writes a tile's outputs, compiled for this activation.
+template <typename Tokens>
+Finisher<Tokens> finisher(Activation activation) {
+  return specialised(activation,
+                     [](auto kind) -> Finisher<Tokens> { return finish_tile<kind(), Tokens>; });
 }

@@ -1,10 +1,11 @@
-// Vectors of kWidth floats, in the extension that GCC and Clang share. A part of kernel.h.
+// Vectors of kWidth floats, in the extension that GCC and Clang share. A part of common.h.
 
 #define SPARSE_LAYERS_INLINE inline __attribute__((always_inline))
 #define SPARSE_LAYERS_UNROLL _Pragma("GCC unroll 16")
 
 typedef float Floats __attribute__((vector_size(4 * kWidth)));
 typedef int32_t Ints __attribute__((vector_size(4 * kWidth)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kWidth)));
 typedef uint64_t Words __attribute__((vector_size(4 * kWidth)));
 typedef float Quad __attribute__((vector_size(16)));
 
@@ -30,6 +31,103 @@ SPARSE_LAYERS_INLINE T* pinned(T* pointer) {
 }
 
 SPARSE_LAYERS_INLINE Floats splat(float value) { return value - Floats{}; }
+
+// Returns `vector`, so that the optimiser cannot merge what made it into what uses it.
+SPARSE_LAYERS_INLINE Floats unfused(Floats vector) {
+#if defined(SPARSE_LAYERS_AVX512) || defined(SPARSE_LAYERS_AVX2)
+  asm("" : "+v"(vector));
+#elif defined(__aarch64__)
+  asm("" : "+w"(vector));
+#elif !defined(__x86_64__) || defined(__FMA__)
+  asm("" : "+m"(vector));
+#endif
+  return vector;
+}
+
+constexpr auto kEachLane = std::make_index_sequence<kWidth>();
+
+template <size_t... kLane>
+SPARSE_LAYERS_INLINE Ints lane_numbers(std::index_sequence<kLane...>) {
+  return Ints{kLane...};
+}
+SPARSE_LAYERS_INLINE Ints lane_numbers() { return lane_numbers(kEachLane); }
+
+SPARSE_LAYERS_INLINE Floats to_floats(Ints integers) {
+#if defined(__clang__) || __GNUC__ >= 9
+  return __builtin_convertvector(integers, Floats);
+#else
+  Floats floats;
+  for (int lane = 0; lane < kWidth; ++lane) floats[lane] = integers[lane];
+  return floats;
+#endif
+}
+
+// Returns every other lane of `low` followed by `high`, from lane kFirst on.
+template <int kFirst, size_t... kLane>
+SPARSE_LAYERS_INLINE Floats alternate(Floats low, Floats high, std::index_sequence<kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(low, high, (2 * kLane + kFirst)...);
+#else
+  return __builtin_shuffle(low, high, Ints{(2 * kLane + kFirst)...});
+#endif
+}
+template <int kFirst>
+SPARSE_LAYERS_INLINE Floats alternate(Floats low, Floats high) {
+  return alternate<kFirst>(low, high, kEachLane);
+}
+
+// Loads and stores that touch only the first `count` lanes, which may be none or all. A load gives
+// zeros in the others.
+class FirstLanes {
+ public:
+  SPARSE_LAYERS_INLINE explicit FirstLanes(int64_t count)
+      : count_(std::clamp<int64_t>(count, 0, kWidth)) {}
+
+  SPARSE_LAYERS_INLINE Floats load(const float* from) const {
+#if defined(SPARSE_LAYERS_AVX512)
+    return _mm512_maskz_loadu_ps((1 << count_) - 1, from);
+#elif defined(SPARSE_LAYERS_AVX2)
+    return _mm256_maskload_ps(from, (__m256i)(lane_numbers() < count_));
+#else
+    return count_ == kWidth ? sparse_layers::load(from) : gather(from, 1);
+#endif
+  }
+
+  // Loads values that are `step` apart.
+  SPARSE_LAYERS_INLINE Floats load(const float* from, int64_t step) const {
+    return step == 1 ? load(from) : gather(from, step);
+  }
+
+  SPARSE_LAYERS_INLINE void store(float* to, Floats vector) const {
+#if defined(SPARSE_LAYERS_AVX512)
+    _mm512_mask_storeu_ps(to, (1 << count_) - 1, vector);
+#elif defined(SPARSE_LAYERS_AVX2)
+    _mm256_maskstore_ps(to, (__m256i)(lane_numbers() < count_), vector);
+#else
+    for (int lane = 0; lane < count_; ++lane) to[lane] = vector[lane];
+#endif
+  }
+
+ private:
+  SPARSE_LAYERS_INLINE Floats gather(const float* from, int64_t step) const {
+    float values[kWidth] = {};
+    for (int lane = 0; lane < count_; ++lane) values[lane] = from[lane * step];
+    return sparse_layers::load(values);
+  }
+
+  int count_;
+};
+
+// The counterpart of FirstLanes for a whole vector.
+struct AllLanes {
+  SPARSE_LAYERS_INLINE Floats load(const float* from) const { return sparse_layers::load(from); }
+};
+
+// Prefetches every cache line that `count` floats may touch.
+SPARSE_LAYERS_INLINE void prefetch(const float* first, int count) {
+  for (int at = 0; at < count; at += kCacheLine / sizeof(float)) __builtin_prefetch(first + at);
+  __builtin_prefetch(first + count - 1);
+}
 
 // Each lane of the result is `from[index % kWidth]`.
 template <typename Vector>
@@ -59,18 +157,18 @@ SPARSE_LAYERS_INLINE Vector pick(Vector low, Vector high, Ints indices) {
 #endif
 }
 
-// Broadcasts `values[index]`, one of kCount contiguous floats, to all lanes of a vector.
-template <int kCount>
-SPARSE_LAYERS_INLINE Floats splat_one_of(const float* values, int index) {
+// Broadcasts `values[index]`, one of kCount contiguous 32-bit words, to all lanes of a vector.
+template <int kCount, typename Word>
+SPARSE_LAYERS_INLINE Floats splat_one_of(const Word* values, int index) {
 #ifdef SPARSE_LAYERS_AVX512
   // Loads are the bottleneck, so one load reads all four. Compilers would emit four loads.
   if constexpr (kCount == 4) {
     Floats four;
-    asm("vbroadcastf32x4 %1, %0" : "=v"(four) : "m"(*reinterpret_cast<const float(*)[4]>(values)));
+    asm("vbroadcastf32x4 %1, %0" : "=v"(four) : "m"(*reinterpret_cast<const Word(*)[4]>(values)));
     return pick(four, Ints{0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12} + index);
   }
 #endif
-  return splat(values[index]);
+  return (Floats)(Bits{} + load<uint32_t>(values + index));
 }
 
 // A strip holds four floats from each of a few rows.

@@ -1,23 +1,18 @@
-// The work of one task. Each path includes this file once, inside a namespace of its own that
-// defines kWidth, the floats in a vector, and kAccumulators, the registers available for sums.
+// The float32 kernels of one path. Include common.h first.
 
-constexpr int kTileVectors = std::min(8, kTileTokens / kWidth);
-
-// clang-format off: each header depends on the earlier ones
-#include "vectors.h"
-#include "activations.h"
-#include "tile_in.h"
-#include "tile_out.h"
 #include "multiply_tile.h"
 #include "multiply_token.h"
-// clang-format on
+#include "rows.h"
+#include "filter.h"
+#include "attention.h"
 
 // Runs one task: fills the input tile, multiplies each panel by it, and writes the outputs.
-void run(const Product& p, const Task& task, Worker& worker) {
+void run_float32(const Product& p, const Task& task, Worker& worker) {
   const PackedWeight& weight = p.weight;
-  const bool single = p.tokens() == 1;
+  const bool single = is_single(p);
   const int vectors = (task.tokens + kWidth - 1) / kWidth, stride = single ? 1 : vectors * kWidth;
   fill_tile(p, task, stride, worker.tile);
+  const Finisher<FloatTokens> finish = finisher<FloatTokens>(p.epilogue.activation);
   const int64_t together = single ? kStreams : 1;
   for (int64_t first = task.first_panel; first < task.end_panel; first += together) {
     const int count = std::min(together, task.end_panel - first);
@@ -30,7 +25,14 @@ void run(const Product& p, const Task& task, Worker& worker) {
     } else {
       multiply_tile(vectors, panels[0], weight.columns(), task.first_token == 0, worker);
     }
-    const Sums sums = {worker.sums, task.group * weight.rows + first * kPanelRows, rows, stride};
-    specialised<Finish>(p.activation, p, task, sums);
+    const int64_t channel = task.group * weight.rows + first * kPanelRows;
+    finish(p, task, {worker.sums, channel, rows, stride, nullptr}, {});
   }
 }
+
+constexpr Float32Kernels kFloat32Kernels = {{kWidth, kTileVectors* kWidth, run_float32},
+                                            filter_planes,
+                                            finish_lines,
+                                            average_rows,
+                                            normalize_rows,
+                                            attend};

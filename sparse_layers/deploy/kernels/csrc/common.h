@@ -1,0 +1,21 @@
+// What the float32 and int8 kernels share. Each path includes this file once, inside a namespace of
+// its own that defines kWidth, the floats in a vector, and kAccumulators, the registers for sums.
+
+constexpr int kTileVectors = std::min(8, kTileTokens / kWidth);
+
+// Each header depends on the earlier ones.
+#include "vectors.h"
+#include "activations.h"
+#include "planes.h"
+#include "tile_in.h"
+#include "tile_out.h"
+#include "token_in.h"
+
+// Calls `job` with `vectors`, from 1 to kTileVectors, as a compile-time constant.
+template <int kVectors = kTileVectors, typename Job>
+SPARSE_LAYERS_INLINE void with_vectors(int vectors, Job job) {
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) return with_vectors<kVectors - 1>(vectors, job);
+  }
+  job(std::integral_constant<int, kVectors>());
+}

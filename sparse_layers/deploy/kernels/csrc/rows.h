@@ -1,0 +1,74 @@
+// Kernels that work along the rows of a matrix. A part of float32.h.
+
+// Returns in every lane the sum of `term(x)` over a row. `term` is given zeros past the row's end.
+template <typename Term>
+SPARSE_LAYERS_INLINE Floats sum_over(const float* x, int64_t length, Term term) {
+  Floats sums[4] = {};
+  for (; length >= 4 * kWidth; length -= 4 * kWidth, x += 4 * kWidth) {
+    SPARSE_LAYERS_UNROLL
+    for (int i = 0; i < 4; ++i) sums[i] += term(load(x + i * kWidth));
+  }
+  for (; length > 0; length -= kWidth, x += kWidth) {
+    const int count = std::min<int64_t>(length, kWidth);
+    sums[0] += lane_numbers() < count ? term(FirstLanes(count).load(x)) : Floats{};
+  }
+  Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  SPARSE_LAYERS_UNROLL
+  for (int distance = kWidth / 2; distance > 0; distance /= 2) {
+    sum += pick(sum, lane_numbers() ^ distance);
+  }
+  return sum;
+}
+
+SPARSE_LAYERS_INLINE Floats mean_of(const float* x, int64_t length) {
+  return sum_over(x, length, [](Floats value) { return value; }) / static_cast<float>(length);
+}
+
+void average_rows(const Means& m, int64_t row, int64_t end) {
+  for (; row < end; ++row) m.y[row] = mean_of(m.x + row * m.length, m.length)[0];
+}
+
+void normalize_rows(const LayerNorm& given, int64_t row, int64_t end) {
+  const LayerNorm n = given;
+  for (; row < end; ++row) {
+    const float* x = n.x + row * n.length;
+    float* y = n.y + row * n.length;
+    const Floats mean = mean_of(x, n.length);
+    const Floats squares = sum_over(x, n.length, [&](Floats v) { return (v - mean) * (v - mean); });
+    const float scale = 1 / std::sqrt(squares[0] / n.length + n.epsilon);
+    const auto outputs = [&](int64_t at, const auto& lanes) __attribute__((always_inline)) {
+      return (lanes.load(x + at) - mean) * scale * lanes.load(n.gamma + at) + lanes.load(n.beta + at);
+    };
+    int64_t at = 0;
+    for (; at + kWidth <= n.length; at += kWidth) store(y + at, outputs(at, AllLanes()));
+    const FirstLanes tail(n.length - at);
+    tail.store(y + at, outputs(at, tail));
+  }
+}
+
+// Writes planes `first` to `end` of y, each of `pixels` values, from their sums.
+template <Activation kActivation>
+void finish_planes(const Epilogue e, int64_t channels, int64_t pixels, const float* sums,
+                   int64_t first, int64_t end, float* y) {
+  for (int64_t channel = first % channels; first < end; ++first, sums += pixels) {
+    finish_line<kActivation, false>(FloatLine{sums}, e, channel, first * pixels, pixels, y);
+    if (++channel == channels) channel = 0;
+  }
+}
+
+// Writes rows `first` to `end` of y, each with one value for each channel.
+template <Activation kActivation>
+void finish_tokens(const Elementwise job, int64_t first, int64_t end) {
+  for (int64_t at = first * job.channels; first < end; ++first, at += job.channels) {
+    finish_line<kActivation, true>(FloatLine{job.x + at}, job.epilogue, 0, at, job.channels, job.y);
+  }
+}
+
+// Applies the epilogue to a range of planes, or of tokens if the channels are last.
+void finish_lines(const Elementwise& job, int64_t first, int64_t end) {
+  specialised(job.epilogue.activation, [&](auto kind) {
+    if (job.inner == 1) return finish_tokens<kind()>(job, first, end);
+    finish_planes<kind()>(job.epilogue, job.channels, job.inner, job.x + first * job.inner, first,
+                          end, job.y);
+  });
+}
