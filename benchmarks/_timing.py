@@ -6,8 +6,21 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+
+def limit_processor(threads: int, avx2: bool) -> None:
+    """Set every library's thread count and instruction set, which they read as they load."""
+    os.environ.update(dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads)))
+    processor = Path("/proc/cpuinfo").read_text()
+    if avx2:
+        limits = ["MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA"]
+        os.environ.update(dict.fromkeys(limits, "AVX2"), SPARSE_LAYERS_ISA="avx2")
+    if "AuthenticAMD" in processor:
+        # Left alone, MKL uses slow kernels on these, which would flatter the sparse side fourfold.
+        os.environ["MKL_DEBUG_CPU_TYPE"] = "7" if "avx512f" in processor and not avx2 else "5"
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:

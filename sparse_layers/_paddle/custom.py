@@ -17,6 +17,7 @@ framework = PrivateModule("paddle.base.framework", "the sparse CPU kernels")
 layer_helper = PrivateModule("paddle.base.layer_helper", "the sparse CPU kernels")
 
 OPTIONAL = "@OPTIONAL"  # ends the name of an input that may be None
+LIST = "@VECTOR"  # ends the name of an input that is a list
 _VARIANT_FIELDS = ("cuda_version", "hip_version", "xpu_xre_version", "with_mkl", "cinn_version")
 
 

@@ -94,6 +94,16 @@ def conv_settings(conv: nn.Conv2D) -> ConvSettings:
     return ConvSettings(conv._stride, dilation, None if same else padding, border, last)
 
 
+def post_hooks(layer: nn.Layer) -> dict[int, Any]:
+    """Return a layer's live table of forward post-hooks."""
+    return layer._forward_post_hooks
+
+
+def set_post_hooks(layer: nn.Layer, hooks: dict[int, Any]) -> None:
+    """Replace a layer's table of forward post-hooks."""
+    vars(layer)["_forward_post_hooks"] = hooks
+
+
 def has_row_gradients(layer: nn.Layer) -> bool:
     """Whether a layer is an Embedding with `sparse=True`, whose gradients hold only some rows."""
     return isinstance(layer, nn.Embedding) and bool(layer._sparse)

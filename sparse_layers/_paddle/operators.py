@@ -26,7 +26,9 @@ _OLD_IR_KINDS = {
     "flatten_contiguous_range": "flatten",
 }
 _OLD_IR_MAIN_OUTPUTS = ("Out", "Y", "Output")
-_OLD_IR_ATTRIBUTES = {"dim": "axis", "dropout_implementation": "mode"}
+_OLD_IR_ATTRIBUTES = {"dim": "axis", "dropout_implementation": "mode", "ksize": "kernel_size"}
+# The old IR's attributes that PIR takes as inputs, and the operator that makes each a constant.
+_CONSTANT_INPUTS = {"axis": "full_int_array", "kernel_size": "full_int_array", "scale": "full"}
 # Old-IR spellings that some PIR operators also use.
 _SLOTS = {"w": "weight", "masterparam": "master_param"}
 _ATTRIBUTES = {"data_layout": "data_format", "trans_x": "transpose_x", "trans_y": "transpose_y"}
@@ -99,6 +101,11 @@ def value_of(live: Any) -> Value:
     return Value(key_of(live), tuple(live.shape) if has_shape else (), live)
 
 
+def is_float32(value: Value) -> bool:
+    """Whether a live value is a float32 tensor. Each IR has its own type for dtypes."""
+    return value.live.dtype.name in ("FP32", "FLOAT32")
+
+
 def in_block(block: Any) -> list[Operator]:
     """Return a block's operators in execution order, without those of nested blocks."""
     if not isinstance(block, framework.Block):
@@ -169,8 +176,9 @@ def _from_live_pir(op: Any) -> Operator:
     named = is_plain and dialect == "pd_op"
     slots = dict(zip(op.get_input_names() if named else map(str, range(len(operands))), operands))
     raw_attributes = op.attrs() if is_plain else {}
-    if "axis" in slots and _producer_name(slots["axis"]) == "pd_op.full_int_array":
-        raw_attributes["axis"] = slots["axis"].get_defining_op().attrs()["value"]
+    for slot, constant in _CONSTANT_INPUTS.items():
+        if slot in slots and _producer_name(slots[slot]) == f"pd_op.{constant}":
+            raw_attributes[slot] = slots[slot].get_defining_op().attrs()["value"]
     inputs = {slot: _operand_values(live) for slot, live in slots.items()}
     found = from_pir(
         kind, inputs, [value_of(v) for v in op.results() if v.initialized()], raw_attributes

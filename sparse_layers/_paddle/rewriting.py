@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any
 
 from paddle import static
+from paddle.utils import map_structure
 
 from . import custom, programs
 from .operators import Operator, framework, in_block, key_of, pir
+from .private import PrivateModule
+
+jit = PrivateModule("paddle.jit.api", "fusing a program as it is saved")
+
+
+def before_each_save(hook: Callable[[Any, Any, Mapping[str, Any]], None]) -> None:
+    """Have `paddle.jit.save` first call `hook(layer, input_spec, keywords)`. Repeats do nothing."""
+    jit._register_save_pre_hook(hook)
 
 
 def open_operators() -> list[Operator]:
@@ -36,9 +46,8 @@ def replace(
     """
     block, result = programs.open_block(static.default_main_program()), old.outputs[0].live
     if not framework.in_pir_mode():
-        given = {
-            slot: _copy_if_norm_statistic(v, block) for slot, v in inputs.items() if v is not None
-        }
+        copied = partial(_copy_if_norm_statistic, block=block)
+        given = {slot: map_structure(copied, v) for slot, v in inputs.items() if v is not None}
         index = block.ops.index(old.live)
         block._remove_op(index)
         outputs = {"Out": result}

@@ -47,6 +47,7 @@ _SLOTS = {
     "fc": ("input", "weight"),
     "linear_v2": ("input", "weight"),
     "sparse_layers_product": ("x", "packed"),
+    "sparse_layers_layer": ("x", "operands"),
 }
 
 

@@ -1,5 +1,5 @@
 """The `sparse-layers` command."""
 
-from .inspect import main
+from .commands import main
 
 __all__ = ["main"]

@@ -1,55 +1,40 @@
-"""The command line: `sparse-layers inspect FILE`."""
+"""`sparse-layers inspect FILE`."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import sys
-from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-import paddle
-
 from .._utils import files
-from .._utils.tables import format_table, printable, with_prefix
+from .._utils.tables import format_table, with_prefix
 from ..deploy.inspection.findings import Finding, examine
 from ..deploy.inspection.opening import read_weights
 from ..patterns import Pattern, as_pattern
 from ..reporting import plots
 
-_FAILED, _BAD_INPUT = 1, 2
+_FAILED = 1
 _LAYOUTS = {"in-out": False, "out-in": True}  # whether the outputs come first
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command line, and return its exit code."""
-    options = _parser().parse_args(arguments)
-    paddle.set_device("cpu")
-    try:
-        kind, weights = read_weights(
-            files.as_path(options.file), _LAYOUTS.get(options.linear_layout)
-        )
-        findings = examine(weights, options.require, options.exclude)
-        summary = _summarise(options.file, kind, findings, options.require)
-        if options.plot:
-            plots.draw([_plot_row(f) for f in findings], _totals_line(summary), options.plot)
-    except (OSError, ValueError, ImportError) as error:
-        print(f"sparse-layers: {printable(str(error))}", file=sys.stderr)
-        return _BAD_INPUT
-    except MemoryError:
-        print("sparse-layers: out of memory; that says nothing about the file", file=sys.stderr)
-        return _BAD_INPUT
+def run(options: argparse.Namespace) -> int:
+    """Print the findings, and return the exit code."""
+    kind, weights = read_weights(files.as_path(options.file), _LAYOUTS.get(options.linear_layout))
+    findings = examine(weights, options.require, options.exclude)
+    summary = _summarise(options.file, kind, findings, options.require)
+    if options.plot:
+        plots.draw([_plot_row(f) for f in findings], _totals_line(summary), options.plot)
     text = json.dumps(summary, indent=2) if options.json else _format_summary(summary)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
     return _FAILED if summary["ok"] is False else 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="sparse-layers")
+def add_parser(commands: Any) -> argparse.ArgumentParser:
     about = "Show each weight's sparsity, pattern and size. Nothing in the file is run."
-    inspect = parser.add_subparsers(dest="command", required=True).add_parser(
+    inspect = commands.add_parser(
         "inspect",
         help=about,
         description=about,
@@ -82,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         "format: pt, and otherwise Paddle's in-out",
     )
     inspect.add_argument("--plot", metavar="PICTURE", help="draw to a .png, .svg or .pdf file")
-    return parser
+    return inspect
 
 
 def _parse_pattern(text: str) -> Pattern:

@@ -17,10 +17,10 @@ from .._paddle import saved, traces
 from .._utils import files
 from .._utils.copying import deep_copy
 from ..model.copies import inference_copy
+from ..model.layer_types import has_packed_layers
 from ..model.weights import list_layers
 from . import onnx_models
 from .input_specs import bind_specs, named
-from .kernels.layers import Packed
 
 
 def export(
@@ -29,7 +29,8 @@ def export(
     """Save `model` for inference, with its masks folded into the weights. `model` is unchanged.
 
     Args:
-        model: A sparse model, with masks or finalized. The export runs in eval mode.
+        model: A sparse model, with masks or finalized, or a copy from `accelerate`. The export runs
+            in eval mode.
         path: A prefix such as `"out/net"` for Paddle's own files, as `paddle.jit.save` takes it,
             or a name that ends in `.onnx`. Missing folders are made.
         input_spec: An `InputSpec` or an example tensor for each argument of `forward`, in a list or
@@ -38,7 +39,7 @@ def export(
 
     Raises:
         TypeError: For an argument of the wrong kind.
-        ValueError: For a copy from `accelerate`, or a model that Paddle cannot trace.
+        ValueError: For ONNX from `accelerate`'s copy, or a model that Paddle cannot trace.
         ModuleNotFoundError: For ONNX, without the extra `onnx`.
         RuntimeError: If `paddle2onnx` cannot convert the program.
         OSError: If the files cannot be written. Existing files are then unchanged.
@@ -46,16 +47,17 @@ def export(
     Example:
         >>> export(model, "out/net.onnx", [InputSpec([None, 3, 224, 224])])
     """
-    if any(isinstance(named.layer, Packed) for named in list_layers(model)):
-        raise ValueError(
-            "a copy from accelerate needs its kernels, so save it with paddle.jit.save, or export "
-            "the original model"
-        )
+    list_layers(model)  # refuses what is no layer
     if isinstance(model, paddle.jit.TranslatedLayer):
         raise ValueError("export takes a model, and this is a program from paddle.jit.load")
     target = files.as_target(path)
     as_onnx = target.suffix.lower() == ".onnx"
     prefix = saved.prefix_of(target)
+    if as_onnx and has_packed_layers(model):
+        raise ValueError(
+            "a copy from accelerate needs its kernels, which ONNX does not have; export it as a "
+            "Paddle program, or export the original model"
+        )
     if as_onnx:
         onnx_models.check_installed()
     with ExitStack() as stack:

@@ -25,6 +25,7 @@ LINEARS: tuple[type[nn.Layer], ...] = (nn.Linear, *_paddle.torch_style_linears()
 FUSED_LINEAR = "FusedLinear"
 TIED = "tied to an embedding"
 LOOKED_UP = "embedding table: looked up, not multiplied"
+PACKED = "weight_packed"  # the buffer that `accelerate` puts in place of a weight
 _FEWEST_CHANNELS = 4
 
 
@@ -155,6 +156,11 @@ def why_dense_by_default(layer: nn.Layer, layout: Layout) -> str | None:
     if not isinstance(layer, CONVOLUTIONS + TRANSPOSED):
         return None
     return why_convolution_dense(layout, _paddle.conv_groups(layer))
+
+
+def has_packed_layers(model: nn.Layer) -> bool:
+    """Whether any layer of `model` runs on the sparse CPU kernels."""
+    return any(PACKED in _paddle.own_buffers(layer) for layer in model.sublayers(include_self=True))
 
 
 def why_convolution_dense(layout: Layout, groups: int) -> str | None:

@@ -1,6 +1,6 @@
 """The report on a model's weights."""
 
-from .examining import KernelChoice, report
+from .examining import Acceleration, KernelChoice, report
 from .results import LayerReport, Report
 
-__all__ = ["KernelChoice", "LayerReport", "Report", "report"]
+__all__ = ["Acceleration", "KernelChoice", "LayerReport", "Report", "report"]

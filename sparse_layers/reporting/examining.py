@@ -28,6 +28,7 @@ from .results import LayerReport, Report
 
 _NOTHING_PRUNED = "the pattern prunes none of this layer"
 _CHOICES = "_sparse_layers_kernels"
+_ACCELERATION = "_sparse_layers_acceleration"
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,19 @@ class KernelChoice:
     def leave_on(self, layer: nn.Layer) -> None:
         """Store this record on `layer`, where `report` will find it."""
         vars(layer).setdefault(_CHOICES, {})[self.entry.weight] = self
+
+
+@dataclass(frozen=True)
+class Acceleration:
+    """What `accelerate` found out about a whole model. The fields are those of `Report`."""
+
+    output_error: float | None = None
+    onednn: bool | None = None
+    serving: str | None = None
+
+    def leave_on(self, model: nn.Layer) -> None:
+        """Store this record on `model`, where `report` will find it."""
+        vars(model)[_ACCELERATION] = self
 
 
 def report(model: nn.Layer, example: Any = None) -> Report:
@@ -76,7 +90,8 @@ def report(model: nn.Layer, example: Any = None) -> Report:
         found.append((weight.main_use.owner, entry))
     # Packed weights are not parameters, so they are listed separately and merged in layer order.
     entries = merge(found, _packed_entries(named_layers, calls), key=lambda pair: order[pair[0]])
-    return Report(tuple(entry for _, entry in entries))
+    record = vars(model).get(_ACCELERATION, Acceleration())
+    return Report(tuple(entry for _, entry in entries), **vars(record))
 
 
 def _with_multiply_adds(
@@ -105,6 +120,7 @@ def _with_kernel_choice(weight: Weight, entry: LayerReport) -> LayerReport:
         reason=recorded.reason,
         kernel=recorded.kernel,
         speedup=recorded.speedup,
+        int8_error=recorded.int8_error,
     )
 
 

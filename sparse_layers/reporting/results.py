@@ -20,11 +20,16 @@ _TOTALS = (
     "packed_bytes",
     "multiply_adds",
     "multiply_adds_saved",
+    "output_error",
+    "onednn",
+    "serving",
 )
 # The table's columns, and whether each column is shown even if it is empty.
 _COLUMNS = {
     **dict.fromkeys(["layer", "shape", "pattern", "sparsity"], True),
-    **dict.fromkeys(["target", "kept magnitude", "error", "speed-up", "packed"], False),
+    **dict.fromkeys(
+        ["target", "kept magnitude", "error", "int8 error", "speed-up", "packed"], False
+    ),
     **dict.fromkeys(["multiply-adds saved", "tensor cores"], False),
     "status": True,
 }
@@ -48,7 +53,8 @@ class LayerReport:
             a weight on a sparse kernel, whether its packed form is intact.
         reason: Why it is dense or invalid, else None.
         shared_with: Other state-dict keys of the same weight.
-        kernel: `"sparse"` or `"dense"` in a copy from `accelerate`, else None.
+        kernel: In a copy from `accelerate`, `"sparse"` for one of this library's kernels and
+            `"dense"` for Paddle's own. Otherwise None.
         speedup: Dense time over sparse time on `accelerate`'s example, or None if not timed.
         dense_bytes: Its size as an ordinary tensor.
         packed_bytes: Its size in a file from `save`.
@@ -63,6 +69,10 @@ class LayerReport:
         calibration_note: What calibration had to work round, or why it fell back to magnitude.
         target_sparsity: Under a schedule, the sparsity that it ends with. Otherwise None.
         schedule: That schedule and its position, as text.
+        precision: `"int8"` or `"float32"` for a weight on one of this library's kernels, else None.
+        int8_error: The norm of the change that int8 makes to the layer's outputs on `accelerate`'s
+            example, over the norm of those outputs without the bias. None if it was not tried.
+        kernel_note: Why it has that kernel, or what would make the kernel faster.
     """
 
     name: str
@@ -88,6 +98,9 @@ class LayerReport:
     target_sparsity: float | None = None
     schedule: str | None = None
     _corner: NDArray[Any] | None = field(default=None, repr=False, compare=False)
+    precision: str | None = None
+    int8_error: float | None = None
+    kernel_note: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,9 +109,16 @@ class Report:
 
     Attributes:
         layers: An entry for each weight matrix or kernel, in the model's order.
+        output_error: For an int8 copy from `accelerate`, the change in the model's outputs on the
+            example, as a share of their norm. Otherwise None.
+        onednn: Whether to serve a copy from `accelerate` with oneDNN. None if that was not timed.
+        serving: That advice with its times, as text, or why the timing failed.
     """
 
     layers: tuple[LayerReport, ...]
+    output_error: float | None = None
+    onednn: bool | None = None
+    serving: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -194,11 +214,14 @@ class Report:
             gains += f"; {saved:.1%} of {with_prefix(work)} multiply-adds are saved"
             if unknown := sum(layer.multiply_adds is None for layer in self.layers):
                 gains += f" (weights not counted: {unknown})"
+        error = _percentage(self.output_error)
+        change = self.output_error is not None and f"int8 changed the example's outputs by {error}"
         return [
             f"{len(verdicts)} of {len(self.layers)} weights {state}, {verdict}; "
             f"{self.sparsity:.1%} of {self._size():,} values are zero",
             gains,
             *dict.fromkeys(layer.schedule for layer in self.layers if layer.schedule),
+            *filter(None, [change or None, self.serving]),
         ]
 
     def _total(self, name: str) -> int | None:
@@ -237,6 +260,7 @@ def _cells(layer: LayerReport) -> dict[str, str]:
         "target": _percentage(layer.target_sparsity),
         "kept magnitude": _percentage(layer.kept_magnitude),
         "error": _percentage(layer.reconstruction_error),
+        "int8 error": _percentage(layer.int8_error),
         "speed-up": "-" if layer.speedup is None else f"{layer.speedup:.2f}x",
         "packed": "-" if layer.kernel else with_prefix(layer.packed_bytes, "B"),
         "multiply-adds saved": "-" if saved is None else with_prefix(saved),
@@ -251,8 +275,9 @@ def _status(layer: LayerReport) -> str:
         status = f"INVALID: {layer.reason}"
     elif layer.reason:
         status = f"dense: {layer.reason}" if layer.sparsity < 0.01 or layer.kernel else layer.reason
+    elif layer.kernel:
+        status = "int8 kernel" if layer.precision == "int8" else "sparse kernel"
     else:
-        status = "sparse kernel" if layer.kernel else "valid"
-    if layer.calibration_note:
-        status += f"; {layer.calibration_note}"
+        status = "valid"
+    status = "; ".join(filter(None, [status, layer.kernel_note, layer.calibration_note]))
     return f"{status} (also {', '.join(layer.shared_with)})" if layer.shared_with else status

@@ -60,7 +60,7 @@ def kernel_weight(names: tuple[str, ...], array: Array) -> StoredWeight | None:
     layout = Layout(shape, (1, stacked, outputs, inputs), (0, 1, 2, 3), (stacked, outputs, inputs))
     note = "packed for the sparse CPU kernels"
     return StoredWeight(
-        names, shape, "float32", array.nbytes, lambda: support, (layout,), None, note
+        names, shape, dtype_of(matrices), array.nbytes, lambda: support, (layout,), None, note
     )
 
 

@@ -6,6 +6,7 @@ cache is warm, and fails when two processes start together.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import os
@@ -28,7 +29,7 @@ from ..._paddle import custom
 SOURCES = Path(__file__).with_name("csrc")
 # Apple's compiler has no OpenMP, so the kernels use one thread there.
 _OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
-_FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-w", *_OPENMP]
+_FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-w", *_OPENMP]
 _INSTALL = (
     "install GCC 8 or later, or Clang (`apt install g++`, `dnf install gcc-c++`, "
     "`xcode-select --install`), or set CXX to one"
@@ -55,16 +56,16 @@ def load_kernels() -> None:
 
 @functools.cache
 def _load() -> None:
-    """Load the kernel library, and build it first if it is missing or damaged."""
+    """Load the kernel library, and build it first if it is missing or does not load."""
     if sys.platform == "win32":
         raise RuntimeError("the sparse CPU kernels do not build on Windows; use Linux or WSL")
     library = library_path()
-    if not _is_intact(library):
+    if not _is_loadable(library):
         _build_once(library, _find_compiler())
     try:
         custom.load_operators(library)
     except Exception as error:
-        raise RuntimeError(f"cannot load {library}; delete it to build it anew: {error}") from error
+        raise RuntimeError(f"cannot load {library}: {error}") from error
 
 
 def library_path() -> Path:
@@ -78,13 +79,19 @@ def library_path() -> Path:
     return Path(os.path.abspath(os.path.expanduser(folder))) / name
 
 
-def _is_intact(library: Path) -> bool:
-    """Whether the library exists and ends with the SHA-256 digest of its other bytes.
+def _is_loadable(library: Path) -> bool:
+    """Whether the library exists, is whole, and finds the libraries that it was linked with.
 
-    Loading a truncated library would crash the process.
+    Loading a truncated library would crash the process, so it ends with a digest of its bytes.
     """
     data = library.read_bytes() if library.is_file() else b""
-    return hashlib.sha256(data[:-32]).digest() == data[-32:]
+    if hashlib.sha256(data[:-32]).digest() != data[-32:]:
+        return False
+    try:
+        ctypes.CDLL(str(library))
+    except OSError:
+        return False
+    return True
 
 
 def _find_compiler() -> list[str]:
@@ -102,7 +109,7 @@ def _build_once(library: Path, compiler: list[str]) -> None:
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with _locked(library.with_suffix(".lock")):
-            if not _is_intact(library):
+            if not _is_loadable(library):
                 _print_status(
                     f"building the sparse CPU kernels into {library.parent}, once; about 30 s"
                 )

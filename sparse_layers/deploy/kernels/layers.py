@@ -10,11 +10,12 @@ from paddle import Tensor, nn
 from ... import _paddle
 from ..._paddle import custom
 from ..._paddle.operators import is_value
-from ...model.layer_types import layouts_of
-from . import packing, product
+from ..._utils.arrays import Array
+from ...model.layer_types import PACKED, layouts_of
+from . import operators, packing
 from .building import load_kernels
+from .saving import fuse_when_saved
 
-_PACKED = "weight_packed"
 _CONVERTIBLE: tuple[type[nn.Layer], ...] = (nn.Linear, nn.Conv2D, *_paddle.torch_style_linears())
 
 
@@ -36,12 +37,12 @@ class Kernel:
             raise TypeError(f"a sparse layer's input must be a tensor, got {type(x).__name__}")
         if self.border:
             x = nn.functional.pad(x, **self.border)
-        if _paddle.is_eager(x) and bias is None and x.stop_gradient and paddle.is_grad_enabled():
-            # Make one input need a gradient, so that `backward` raises instead of doing nothing.
+        if _paddle.is_eager(x) and x.stop_gradient and paddle.is_grad_enabled():
+            # Make the input need a gradient, so that `backward` raises instead of doing nothing.
             x = x.detach()
             x.stop_gradient = False
-        values = {"x": x, "packed": packed, "bias": bias, **self.attributes, **product.UNFUSED}
-        return custom.run(*product.arguments(values))
+        operands, steps = ([packed], []) if bias is None else ([packed, bias], ["add"])
+        return custom.run(*operators.layer(x, operands, self.attributes, steps))
 
 
 class Packed(nn.Layer):
@@ -79,6 +80,7 @@ def _packed_class(dense: type[nn.Layer]) -> type[nn.Layer]:
 def _blank(dense: type[nn.Layer]) -> nn.Layer:
     """Load the kernels, and return an empty packed layer for unpickling. Pickles name this."""
     load_kernels()
+    fuse_when_saved()
     return object.__new__(_packed_class(dense))
 
 
@@ -94,10 +96,26 @@ def why_unconvertible(layer: nn.Layer, attribute: str) -> str | None:
     return None
 
 
+def matrices_of(layer: nn.Layer) -> Array:
+    """Return a layer's weight as the matrices that `packing` takes."""
+    return layouts_of(layer)["weight"].to_matrices(layer.weight.detach()).numpy()
+
+
+def is_depthwise(layer: nn.Layer) -> bool:
+    """Whether a layer is a convolution that the depthwise kernel can run."""
+    is_grouped = _groups(layer) > 1 and not _paddle.is_channels_last(layer)
+    return is_grouped and layer.weight.shape[1] == 1
+
+
 def pack_weight(layer: nn.Layer) -> Tensor:
-    """Return a layer's weight in the kernels' packed format, as a `uint8` tensor."""
-    matrices = layouts_of(layer)["weight"].to_matrices(layer.weight.detach()).numpy()
-    return paddle.to_tensor(packing.pack(matrices, _groups(layer)))
+    """Return a layer's weight packed for a float32 kernel, as a `uint8` tensor."""
+    pack = packing.pack_depthwise if is_depthwise(layer) else packing.pack
+    return paddle.to_tensor(pack(matrices_of(layer), _groups(layer)))
+
+
+def pack_int8(layer: nn.Layer, one_token: bool = False) -> Tensor:
+    """Return a layer's weight packed for the int8 kernel, or raise ValueError with the obstacle."""
+    return paddle.to_tensor(packing.pack_int8(matrices_of(layer), _groups(layer), one_token))
 
 
 def kernel_for(layer: nn.Layer) -> Kernel:
@@ -107,7 +125,7 @@ def kernel_for(layer: nn.Layer) -> Kernel:
     if not isinstance(layer, nn.Conv2D):
         return Kernel({**sizes, "window": [], "channels_last": True}, None)
     conv = _paddle.conv_settings(layer)
-    padding = conv.padding or [(product.SAME_PADDING,) * 2] * 2
+    padding = conv.padding or [(operators.SAME_PADDING,) * 2] * 2
     axes = zip(layer.weight.shape[2:], conv.stride, conv.dilation, padding)
     window = [int(number) for *steps, sides in axes for number in (*steps, *sides)]
     return Kernel({**sizes, "window": window, "channels_last": conv.channels_last}, conv.border)
@@ -118,15 +136,16 @@ def convert(layer: nn.Layer, packed: Tensor) -> None:
 
     The change is in place, so the layer keeps its hooks, its attributes and every reference to it.
     """
+    fuse_when_saved()
     layer._sparse_kernel = kernel_for(layer)
     del layer.weight
-    layer.register_buffer(_PACKED, packed)
+    layer.register_buffer(PACKED, packed)
     layer.__class__ = _packed_class(type(layer))
 
 
 def damage(layer: nn.Layer) -> str | None:
     """Return a message if a converted layer's packed weight is damaged, and otherwise None."""
-    packed = getattr(layer, _PACKED)
+    packed = getattr(layer, PACKED)
     intact = packed.dtype == paddle.uint8 and packing.is_intact(packed.numpy())
     return None if intact else "the packed weight is damaged"
 

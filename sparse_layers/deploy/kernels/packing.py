@@ -1,42 +1,75 @@
-"""Packing a weight for the kernels. docs/kernel-internals.md defines the layout."""
+"""Packing a weight for the kernels. docs/kernel-internals.md defines the layout.
+
+A weight comes as float32 matrices `[groups * taps, rows, channels]`, as a `Layout` gives them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from enum import IntEnum
 
 import numpy as np
 
 from ..._utils.arrays import Array
+from . import float_panels, int8_panels
 
-VERSION = 1
+VERSION = 2
+QUAD = 4  # the inputs that one int8 dot product takes
 _MAGIC = b"SLKERNEL"
 _LINE = 64
 _PANEL_ROWS = 256
-_LANES = 16
-_WINDOW_COLUMNS = 16
 _HEADER_WORDS = 6
-_STEP = np.dtype([("columns", "u1", _LANES), ("values", "<f4", _LANES)])
-_WINDOW = np.dtype([("columns", "<u4", _LANES), ("values", "<f4", (8, _LANES))])
+_LARGEST_SUM = (2**31 - 1) // 255  # of a row's absolute integers, for its dot products to fit
+
+
+class Kind(IntEnum):
+    """How a weight is stored, and so which kernel multiplies by it."""
+
+    FLOAT32 = 0
+    INT8 = 1
+    DEPTHWISE = 2
 
 
 def pack(matrices: Array, groups: int) -> Array:
-    """Pack float32 `[groups * taps, rows, channels]`, as a `Layout` gives it, into bytes."""
-    stacked, rows, channels = matrices.shape
-    taps = stacked // groups
-    by_group = matrices.reshape(groups, taps, rows, channels).swapaxes(1, 2)
-    width = _block_width(np.count_nonzero(matrices) / matrices.size)
-    panels = [
-        b"".join(_encode_slices(group[row : row + _PANEL_ROWS].reshape(-1, taps * channels), width))
-        for group in by_group
-        for row in range(0, rows, _PANEL_ROWS)
-    ]
-    body = b"".join(panels)
-    start = _round_up(8 * (_HEADER_WORDS + len(panels) + 1), _LINE)
-    bounds = np.cumsum([start, *map(len, panels)]).astype("<u8")
-    shape = np.array([VERSION, groups, rows, channels, taps, 0], "<u4")
-    head = [_MAGIC, shape.tobytes(), _word(_checksum(body)), bytes(8), bounds.tobytes()]
-    head[3] = _word(-_checksum(b"".join(head)))
-    return np.frombuffer(b"".join(head).ljust(start, b"\0") + body, np.uint8)
+    """Pack a weight's non-zeros as float32."""
+    width = float_panels.block_width(np.count_nonzero(matrices) / matrices.size)
+    panels = _panels(_by_row(matrices, groups), float_panels.encode, width)
+    return _sealed(Kind.FLOAT32, matrices.shape, groups, panels)
+
+
+def pack_depthwise(matrices: Array, groups: int) -> Array:
+    """Pack the whole float32 weight of a convolution with one input channel in each group."""
+    table = _by_row(matrices, groups).astype("<f4").tobytes()
+    return _sealed(Kind.DEPTHWISE, matrices.shape, groups, [], table)
+
+
+def pack_int8(matrices: Array, groups: int, one_token: bool = False) -> Array:
+    """Round a weight to int8, with a scale for each output, and pack its non-zero quads.
+
+    `one_token` picks the layout that is fastest for a single token. Either takes any number.
+
+    Raises:
+        ValueError: If the weight is not finite, or its sums could overflow. The message says which.
+    """
+    weight = _by_row(_padded_to_quads(matrices), groups)
+    largest = np.abs(weight).max(axis=2, keepdims=True)
+    if not np.isfinite(largest).all():
+        raise ValueError("it holds NaN or infinity")
+    scales = np.maximum(largest / 127, np.finfo(np.float32).tiny).astype("<f4")
+    integers = np.rint(weight / scales).astype(np.int8, order="C")
+    if np.abs(integers).sum(axis=2, dtype=np.int64).max() > _LARGEST_SUM:
+        raise ValueError("it has too many inputs for 32-bit sums")
+    quads = integers.view("<i4")
+    width = int8_panels.block_width(quads.shape[2], np.count_nonzero(quads) / quads.size, one_token)
+    table = scales.tobytes() + integers.sum(axis=2, dtype="<i4").tobytes()
+    panels = _panels(quads, int8_panels.encode, width)
+    return _sealed(Kind.INT8, matrices.shape, groups, panels, table, width)
+
+
+def share_of_zero_quads(matrices: Array) -> float:
+    """Return the share of a weight that the int8 kernel can skip."""
+    quads = _padded_to_quads(matrices != 0).reshape(-1, QUAD)
+    return 1 - np.count_nonzero(quads.view("<i4")) / len(quads)
 
 
 def is_packed(array: Array) -> bool:
@@ -56,103 +89,77 @@ def is_intact(packed: Array) -> bool:
 
 
 def unpack(packed: Array) -> tuple[Array, int]:
-    """Return the matrices and the number of groups of a packed weight. The inverse of `pack`."""
+    """Return a packed weight's matrices and number of groups. An int8 weight gives its integers."""
     if not is_intact(packed):
         raise ValueError("a weight that is packed for the sparse kernels is damaged")
     data = packed.tobytes()
     version, groups, rows, channels, taps = map(int, np.frombuffer(data, "<u4", 5, len(_MAGIC)))
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise ValueError(f"its kernels' weights have version {version}; upgrade sparse_layers")
     if groups * rows * channels * taps > max(2**24, 1000 * len(data)):
         raise ValueError("a weight that is packed for the sparse kernels claims an absurd size")
-    per_group = -(-rows // _PANEL_ROWS)
-    bounds = np.frombuffer(data, "<u8", groups * per_group + 1, 8 * _HEADER_WORDS).tolist()
-    dense = np.zeros((groups, rows, taps * channels), np.float32)
-    for index, (start, end) in enumerate(zip(bounds, bounds[1:])):
-        group, panel = divmod(index, per_group)
-        _read_panel(data[start:end], dense[group, panel * _PANEL_ROWS :])
-    by_tap = dense.reshape(groups, rows, taps, channels).swapaxes(1, 2)
+    kind = Kind(int(np.frombuffer(data, "<u2", 1, 28)[0]))
+    if kind is Kind.DEPTHWISE:
+        dense = np.frombuffer(data, "<f4", groups * rows * taps, 8 * (_HEADER_WORDS + 1))
+    elif kind is Kind.INT8:
+        quads = np.zeros((groups, rows, taps * -(-channels // QUAD)), "<i4")
+        dense = _read_panels(data, int8_panels.decode, quads).view(np.int8)
+    else:
+        floats = np.zeros((groups, rows, taps * channels), np.float32)
+        dense = _read_panels(data, float_panels.decode, floats)
+    by_tap = dense.reshape(groups, rows, taps, -1)[..., :channels].swapaxes(1, 2)
     return by_tap.reshape(-1, rows, channels), groups
 
 
-def _read_panel(data: bytes, out: Array) -> None:
-    """Decode the slices of one panel, and write their non-zeros into the dense matrix `out`."""
-    offset = 0
-    while offset < len(data):
-        first, count, _, windowed = np.frombuffer(data, "<u4", 4, offset).tolist()
-        rows = np.frombuffer(data, np.uint8, _LANES, offset + 16)
-        parts = np.frombuffer(data, _WINDOW if windowed else _STEP, count, offset + 16 + _LANES)
-        offset += 16 + _LANES + parts.nbytes
-        columns, values = parts["columns"].astype(np.int64), parts["values"]
-        if windowed:
-            columns = columns[:, None] >> np.arange(0, 32, 4)[:, None] & 15
-            columns += _WINDOW_COLUMNS * np.arange(count)[:, None, None]
-        nonzero = values != 0
-        out[np.broadcast_to(rows, nonzero.shape)[nonzero], first + columns[nonzero]] = values[
-            nonzero
-        ]
+def _padded_to_quads(matrices: Array) -> Array:
+    """Return a contiguous copy of the matrices, with zeros up to a multiple of four channels."""
+    padded = np.pad(matrices, ((0, 0), (0, 0), (0, -matrices.shape[2] % QUAD)))
+    return np.ascontiguousarray(padded)
 
 
-def _block_width(density: float) -> int:
-    """Return the number of columns in a block, for a weight of this density.
-
-    A narrow block keeps its activations in the first-level cache. A wide one loads and stores each
-    row's sums less often, which matters more when rows have few non-zeros.
-    """
-    return 16 * round(2.8 / max(density, 0.03) ** 0.5)
+def _by_row(matrices: Array, groups: int) -> Array:
+    """Return the weight as `[groups, rows, taps * channels]`."""
+    _, rows, channels = matrices.shape
+    return matrices.reshape(groups, -1, rows, channels).swapaxes(1, 2).reshape(groups, rows, -1)
 
 
-def _encode_slices(panel: Array, width: int) -> Iterator[bytes]:
-    """Yield the bytes of a panel's slices: up to 16 rows each, in blocks of `width` columns."""
-    for first in range(0, panel.shape[1], width):
-        block = panel[:, first : first + width]
-        block = np.pad(block, ((0, -len(block) % _LANES), (0, 0)))
-        counts = np.count_nonzero(block, axis=1)
-        # Rows with similar non-zero counts share a slice, so that little padding is needed.
-        order = np.argsort(-counts, kind="stable").astype(np.uint8)
-        block, counts = block[order], counts[order]
-        windowed = _suits_windows(block[counts > 0])
-        parts = _encode_windows(block) if windowed else _encode_steps(block, counts[0])
-        for lane in range(0, np.count_nonzero(counts), _LANES):
-            slice_rows = slice(lane, lane + _LANES)
-            used = parts[lane // _LANES, : None if windowed else counts[lane]]
-            fields = np.array(
-                [first, len(used), np.count_nonzero(counts[slice_rows]), windowed], "<u4"
-            )
-            yield fields.tobytes() + order[slice_rows].tobytes() + used.tobytes()
+def _panels(
+    weight: Array, encode: Callable[[Array, int], Iterator[bytes]], width: int
+) -> list[bytes]:
+    """Encode each panel of `[groups, rows, columns]`, in blocks of `width` columns."""
+    starts = range(0, weight.shape[1], _PANEL_ROWS)
+    return [b"".join(encode(g[row : row + _PANEL_ROWS], width)) for g in weight for row in starts]
 
 
-def _encode_steps(block: Array, longest: int) -> Array:
-    """Encode a block as `[slices, longest]` steps, each with one non-zero from each of 16 rows.
-
-    A row with fewer than `longest` non-zeros is padded with zeros.
-    """
-    by_slice = block.reshape(-1, _LANES, block.shape[1])
-    columns = np.argsort(by_slice == 0, axis=2, kind="stable")[..., :longest]
-    steps = np.empty((len(by_slice), longest), _STEP)
-    steps["columns"] = columns.swapaxes(1, 2)
-    steps["values"] = np.take_along_axis(by_slice, columns, axis=2).swapaxes(1, 2)
-    return steps
+def _read_panels(data: bytes, decode: Callable[[bytes, Array], None], out: Array) -> Array:
+    """Decode every panel of a packed weight into `out`, of the shape `[groups, rows, columns]`."""
+    per_group = -(-out.shape[1] // _PANEL_ROWS)
+    bounds = np.frombuffer(data, "<u8", len(out) * per_group + 1, 8 * _HEADER_WORDS).tolist()
+    for index, (start, end) in enumerate(zip(bounds, bounds[1:])):
+        group, panel = divmod(index, per_group)
+        decode(data[start:end], out[group, panel * _PANEL_ROWS :])
+    return out
 
 
-def _suits_windows(rows: Array) -> bool:
-    """Whether every eight columns hold at most four non-zeros, and nearly all hold four."""
-    if not rows.size or rows.shape[1] % _WINDOW_COLUMNS:
-        return False
-    counts = np.count_nonzero(rows.reshape(-1, 8), axis=1)
-    return bool(counts.max() == 4 and counts.mean() > 3.6)
-
-
-def _encode_windows(block: Array) -> Array:
-    """Encode a block as `[slices, windows]` windows, each with 8 of 16 columns for 16 rows."""
-    by_window = block.reshape(len(block) // _LANES, _LANES, -1, _WINDOW_COLUMNS).swapaxes(1, 2)
-    halves = (by_window == 0).reshape(*by_window.shape[:3], 2, 8)
-    columns: Array = np.argsort(halves, axis=4, kind="stable")[..., :4] + np.array([[0], [8]])
-    columns = columns.reshape(*by_window.shape[:3], 8)
-    windows = np.empty(by_window.shape[:2], _WINDOW)
-    windows["columns"] = (columns << np.arange(0, 32, 4)).sum(axis=3)
-    windows["values"] = np.take_along_axis(by_window, columns, axis=3).swapaxes(2, 3)
-    return windows
+def _sealed(
+    kind: Kind,
+    shape: tuple[int, ...],
+    groups: int,
+    panels: list[bytes],
+    table: bytes = b"",
+    width: int = 0,
+) -> Array:
+    """Join a header, the directory of panels, a table and the panels, with their checksums."""
+    (stacked, rows, channels), body = shape, b"".join(panels)
+    start = -(-(8 * (_HEADER_WORDS + len(panels) + 1) + len(table)) // _LINE) * _LINE
+    bounds = np.cumsum([start, *map(len, panels)]).astype("<u8")
+    version = 1 if kind is Kind.FLOAT32 else VERSION
+    sizes = np.array(
+        [version, groups, rows, channels, stacked // groups, kind | width << 16], "<u4"
+    )
+    head = [_MAGIC, sizes.tobytes(), _word(_checksum(body)), bytes(8), bounds.tobytes(), table]
+    head[3] = _word(-_checksum(b"".join(head).ljust(start, b"\0")))
+    return np.frombuffer(b"".join(head).ljust(start, b"\0") + body, np.uint8)
 
 
 def _checksum(data: bytes) -> int:
@@ -163,7 +170,3 @@ def _checksum(data: bytes) -> int:
 def _word(value: int) -> bytes:
     """Encode `value`, modulo 2^64, as eight little-endian bytes."""
     return (value % 2**64).to_bytes(8, "little")
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

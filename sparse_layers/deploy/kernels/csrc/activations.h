@@ -8,7 +8,7 @@ SPARSE_LAYERS_INLINE Floats at_most(Floats x, float high) { return x > high ? sp
 // Returns e^x as 2^n * e^r, with |r| <= ln(2) / 2 and e^r from its Taylor series. The relative
 // error is under 3e-7.
 SPARSE_LAYERS_INLINE Floats exponential(Floats x) {
-  x = at_most(at_least(x, -60), 60);    // so that no later product is subnormal, which is slow
+  x = at_most(at_least(x, -60), 60);  // so that no later product is subnormal, which is slow
   const Floats rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
   const Floats r = x - n * 0.693145752f - n * 1.42860677e-6f;
   const Floats series =
@@ -47,7 +47,8 @@ SPARSE_LAYERS_INLINE Floats activated(Floats x) {
   }
 }
 
-// Calls `job` with the activation as a compile-time constant, so that its loops do not branch on it.
+// Calls `job` with the activation as a compile-time constant, so that its loops do not branch on
+// it.
 template <Activation kActivation = Activation::kSigmoid, typename Job>
 auto specialised(Activation activation, Job job) {
   if constexpr (kActivation != Activation::kNone) {

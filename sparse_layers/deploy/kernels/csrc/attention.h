@@ -16,7 +16,8 @@ void multiply_dense(const float* matrix, int64_t rows, int64_t row_step, int64_t
       for (int r = 0; r < kRows; ++r) {
         const Floats value = splat(from[r][i * step]);
         SPARSE_LAYERS_UNROLL
-        for (int v = 0; v < kVectors; ++v) sum[r][v] += value * load(tile + i * kTileTokens + v * kWidth);
+        for (int v = 0; v < kVectors; ++v)
+          sum[r][v] += value * load(tile + i * kTileTokens + v * kWidth);
       }
     }
     SPARSE_LAYERS_UNROLL
@@ -103,7 +104,9 @@ void attend_tile(const Attention& a, int64_t batch, int64_t head, int64_t query,
   if (by_query) turn_in(mask, a.mask.row, count, mask_step ? a.keys : 1, masks);
   float totals[kVectors * kWidth];
   for (int at = 0; at < kVectors * kWidth; at += kWidth) {
-    const auto of_query = [&](int64_t key) { return load(masks + key * mask_step * kTileTokens + at); };
+    const auto of_query = [&](int64_t key) {
+      return load(masks + key * mask_step * kTileTokens + at);
+    };
     const auto of_key = [&](int64_t key) { return splat(mask[key * mask_step]); };
     store(totals + at, by_query ? exponentiate(scores + at, a.keys, a.scale, of_query)
                                 : exponentiate(scores + at, a.keys, a.scale, of_key));

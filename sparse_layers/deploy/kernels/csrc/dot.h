@@ -37,12 +37,14 @@ SPARSE_LAYERS_INLINE Bits dot(Bits sum, Bits x, Bits weights) {
 // Returns the lowest byte of each lane of four vectors, in order. No lane may exceed 255.
 SPARSE_LAYERS_INLINE Bits narrowed(const Bits* parts) {
 #if defined(SPARSE_LAYERS_AVX512)
-  const __m512i bytes = _mm512_packus_epi16(_mm512_packus_epi32((__m512i)parts[0], (__m512i)parts[1]),
-                                            _mm512_packus_epi32((__m512i)parts[2], (__m512i)parts[3]));
+  const __m512i bytes =
+      _mm512_packus_epi16(_mm512_packus_epi32((__m512i)parts[0], (__m512i)parts[1]),
+                          _mm512_packus_epi32((__m512i)parts[2], (__m512i)parts[3]));
   return (Bits)pick((Floats)bytes, Ints{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15});
 #elif defined(SPARSE_LAYERS_AVX2)
-  const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32((__m256i)parts[0], (__m256i)parts[1]),
-                                            _mm256_packus_epi32((__m256i)parts[2], (__m256i)parts[3]));
+  const __m256i bytes =
+      _mm256_packus_epi16(_mm256_packus_epi32((__m256i)parts[0], (__m256i)parts[1]),
+                          _mm256_packus_epi32((__m256i)parts[2], (__m256i)parts[3]));
   return (Bits)pick((Floats)bytes, Ints{0, 4, 1, 5, 2, 6, 3, 7});
 #else
   uint8_t bytes[4 * kWidth];

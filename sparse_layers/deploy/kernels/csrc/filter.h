@@ -35,7 +35,8 @@ void reduce_windows(const FilterBuffers& buffers, const float* padded, const flo
         const float* x = padded + row * kStride * pitch + column + offsets[tap];
         Floats w[kHeight];
         SPARSE_LAYERS_UNROLL
-        for (int k = 0; k < kHeight; ++k) w[k] = Reduction::weight(weights, tap + k * across.kernel);
+        for (int k = 0; k < kHeight; ++k)
+          w[k] = Reduction::weight(weights, tap + k * across.kernel);
         SPARSE_LAYERS_UNROLL
         for (int i = 0; i < (kRows - 1) * kStride + kHeight; ++i, x += pitch) {
           const Floats values = unfused(load(x));  // or GCC loads it again for each use
@@ -77,11 +78,12 @@ void filter_planes(const Filter& f, int64_t first, int64_t end, const FilterBuff
     count = std::min(copies == 1 ? buffers.batch : 1, end - first);
     pad_planes(plane, f.x + first / copies * area, count, buffers.padded);
     for (int64_t i = 0; i < count; ++i) {
-      reduce(buffers, buffers.padded + i * plane.size, f.weights ? f.weights + channel * taps : nullptr,
-             buffers.sums + i * pixels);
+      reduce(buffers, buffers.padded + i * plane.size,
+             f.weights ? f.weights + channel * taps : nullptr, buffers.sums + i * pixels);
       if (++channel == f.outputs) channel = 0;
     }
-    specialised(f.epilogue.activation,
-                [&](auto kind) { finish_planes<kind()>(f.epilogue, f.outputs, pixels, buffers.sums, first, first + count, f.y); });
+    specialised(f.epilogue.activation, [&](auto kind) {
+      finish_planes<kind()>(f.epilogue, f.outputs, pixels, buffers.sums, first, first + count, f.y);
+    });
   }
 }

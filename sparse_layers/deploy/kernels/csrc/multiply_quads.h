@@ -14,7 +14,8 @@ struct QuadRows {
       const Bits weights = (Bits)splat_one_of<kCount>(step.values + lane, r);
       const float* x = pinned(block + size_t{step.columns[lane + r]} * kStride);
       SPARSE_LAYERS_UNROLL
-      for (int v = 0; v < kVectors; ++v) sum[r][v] = dot(sum[r][v], load<Bits>(x + v * kWidth), weights);
+      for (int v = 0; v < kVectors; ++v)
+        sum[r][v] = dot(sum[r][v], load<Bits>(x + v * kWidth), weights);
     }
   }
 
@@ -68,8 +69,8 @@ void multiply_quad_tile(const Product& p, const Task& task, Panel panel, const S
   using Rows = QuadRows<kVectors>;
   alignas(kCacheLine) float staged[kLanes * Rows::kStride];
   const int64_t columns = p.weight.columns(), pixels = p.pixels();
-  const int64_t corner = (task.first_token / pixels * p.outputs() + all.channel) * pixels +
-                         task.first_token % pixels;
+  const int64_t corner =
+      (task.first_token / pixels * p.outputs() + all.channel) * pixels + task.first_token % pixels;
   const float *y = p.y + corner, *residual = p.epilogue.residual;
   float* sums = worker.sums;
   Checksum checksum;
@@ -96,7 +97,8 @@ void multiply_quad_tile(const Product& p, const Task& task, Panel panel, const S
     }
     if (finishes) {
       const auto is_outside = [&](uint8_t row) { return row >= all.rows; };
-      if (all.rows < kPanelRows && std::any_of(slice->rows, slice->rows + slice->lanes, is_outside)) {
+      if (all.rows < kPanelRows &&
+          std::any_of(slice->rows, slice->rows + slice->lanes, is_outside)) {
         worker.malformed = true;
         return;
       }

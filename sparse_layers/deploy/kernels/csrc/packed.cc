@@ -19,7 +19,7 @@ struct Header {
   char magic[8];
   uint32_t version;
   uint32_t groups, rows, channels, taps;
-  Kind kind;               // always float32 in version 1
+  Kind kind;  // always float32 in version 1
   uint16_t block_columns;
   uint64_t panel_checksum;
   uint64_t balance;  // makes the words before the first panel add up to zero

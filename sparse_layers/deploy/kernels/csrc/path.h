@@ -102,7 +102,8 @@ struct Int8Kernels {
   ProductKernel product;
   // Both take the index of an image and group.
   Quantizer (*measure)(const Product&, int64_t part);
-  void (*quantize)(const Product&, const QuantizedImages&, int64_t part, int64_t quad, float* spare);
+  void (*quantize)(const Product&, const QuantizedImages&, int64_t part, int64_t quad,
+                   float* spare);
 };
 
 // The scratch memory of `Float32Kernels::filter`, for a batch of planes that fits the cache.

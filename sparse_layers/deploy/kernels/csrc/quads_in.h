@@ -34,7 +34,8 @@ void quantize_channels_first(const float* x, int64_t pitch, int64_t channels, in
     for (int i = 0; i < 4; ++i) rows[i] = x + std::min(channel + i, channels - 1) * pitch;
     SPARSE_LAYERS_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Floats four[] = {read(rows[0], v), read(rows[1], v), read(rows[2], v), read(rows[3], v)};
+      const Floats four[] = {read(rows[0], v), read(rows[1], v), read(rows[2], v),
+                             read(rows[3], v)};
       store(tile + v * kWidth, (Floats)quad_of(four, q[v].inverse, q[v].zero));
     }
   }
@@ -57,7 +58,8 @@ inline void quantize_channels_last(const Product& p, const Task& task, int strid
     for (int i = 0; i < kStripLanes; ++i) quantize(first + i, worker.spare + i * pitch);
     for (int64_t quad = 0; quad < quads; quad += 4) {
       const float* from = worker.spare + quad;
-      transpose([&](int i) { return from + i * pitch; }, worker.tile + quad * stride + first, stride);
+      transpose([&](int i) { return from + i * pitch; }, worker.tile + quad * stride + first,
+                stride);
     }
   }
 }
@@ -99,7 +101,8 @@ struct Runs {
 inline void unfold_images(const Product& p, const Task& task, int stride, Worker& worker,
                           QuantizedTokens& tokens) {
   const QuantizedImages& images = *worker.images;
-  const int64_t pixel = task.first_token % p.pixels(), part_size = p.weight.quads() * images.plane.size;
+  const int64_t pixel = task.first_token % p.pixels(),
+                part_size = p.weight.quads() * images.plane.size;
   int64_t part = task.first_token / p.pixels() * p.weight.groups + task.group;
   int64_t row = pixel / p.across.out, column = pixel % p.across.out;
   for (int first = 0; first < stride; first += kWidth) {

@@ -21,7 +21,7 @@ SPARSE_LAYERS_INLINE Floats sum_over(const float* x, int64_t length, Term term) 
 }
 
 SPARSE_LAYERS_INLINE Floats mean_of(const float* x, int64_t length) {
-  return sum_over(x, length, [](Floats value) { return value; }) / static_cast<float>(length);
+  return sum_over(x, length, [&](Floats value) { return value; }) / static_cast<float>(length);
 }
 
 void average_rows(const Means& m, int64_t row, int64_t end) {
@@ -37,7 +37,8 @@ void normalize_rows(const LayerNorm& given, int64_t row, int64_t end) {
     const Floats squares = sum_over(x, n.length, [&](Floats v) { return (v - mean) * (v - mean); });
     const float scale = 1 / std::sqrt(squares[0] / n.length + n.epsilon);
     const auto outputs = [&](int64_t at, const auto& lanes) __attribute__((always_inline)) {
-      return (lanes.load(x + at) - mean) * scale * lanes.load(n.gamma + at) + lanes.load(n.beta + at);
+      return (lanes.load(x + at) - mean) * scale * lanes.load(n.gamma + at) +
+             lanes.load(n.beta + at);
     };
     int64_t at = 0;
     for (; at + kWidth <= n.length; at += kWidth) store(y + at, outputs(at, AllLanes()));

@@ -91,7 +91,8 @@ SPARSE_LAYERS_INLINE void finish_line(const Line& line, const Epilogue& e, int64
   const auto outputs = [&](int64_t at, const auto& lanes) __attribute__((always_inline)) {
     Floats sum = line.read(at, lanes) * part(scale, at, lanes) + part(shift, at, lanes);
     if (e.residual) sum += part(e.residual + start, at, lanes);
-    return activated<kActivation>(sum) * part(after_scale, at, lanes) + part(after_shift, at, lanes);
+    return activated<kActivation>(sum) * part(after_scale, at, lanes) +
+           part(after_shift, at, lanes);
   };
   int64_t at = 0;
   for (; at + kWidth <= count; at += kWidth) store(y + start + at, outputs(at, AllLanes()));
@@ -118,8 +119,8 @@ void finish_channels_first(const Product& p, const Task& task, const Sums& sums,
         if (e.residual) prefetch(e.residual + at + 8 * pixels, count);
       }
       const float* values = sums.values + row * sums.stride + token;
-      finish_line<kActivation, false>(tokens.along_pixels(p, values, token, channel), e, channel, at,
-                                      count, p.y);
+      finish_line<kActivation, false>(tokens.along_pixels(p, values, token, channel), e, channel,
+                                      at, count, p.y);
     }
   }
 }

@@ -22,8 +22,8 @@ SPARSE_LAYERS_INLINE Ints widened(const uint8_t* columns, std::index_sequence<kL
   return Ints{columns[kLane]...};
 }
 
-// A block of a token's inputs, held in kPairs pairs of vectors. If kPairs is 0, each input is loaded
-// from memory instead.
+// A block of a token's inputs, held in kPairs pairs of vectors. If kPairs is 0, each input is
+// loaded from memory instead.
 template <int kPairs, typename Vector = Floats>
 class HeldBlock {
  public:

@@ -1,0 +1,49 @@
+// The operators for pooling and layer normalisation. A part of operator.cc.
+
+// With an empty window, each channel's whole plane is averaged.
+std::vector<Shape> pool_shape(const Shape& x, const std::vector<int>& window) {
+  require(x.size() == 4, "pooling needs an input with four axes, got shape ", x);
+  if (window.empty()) return {{x[0], x[1], 1, 1}};
+  return {Geometry(x, x[1], x[1], window, false).output};
+}
+
+// Takes the maximum of each window of channels-first images, or else the mean of each plane.
+std::vector<Tensor> pool(const Tensor& given, const std::vector<int>& window) {
+  return guarded([&] {
+    const Tensor x = plain(given);
+    const float* input = values<float>(x, "input");
+    const Shape shape = x.shape();
+    Tensor y = new_tensor(pool_shape(shape, window)[0]);
+    if (y.numel() == 0) return y;
+    if (window.empty()) {
+      compute(Means{y.numel(), shape[2] * shape[3], input, y.data<float>()});
+    } else {
+      const Geometry geometry(shape, shape[1], shape[1], window, false);
+      compute(Filter{shape[0], shape[1], shape[1], geometry.down, geometry.across, input, nullptr,
+                     Steps(shape[1]).epilogue(), y.data<float>()});
+    }
+    return y;
+  });
+}
+
+std::vector<Shape> layer_norm_shape(const Shape& x, const Shape&, const Shape&, float) {
+  return {x};
+}
+
+// Normalises along the last axis.
+std::vector<Tensor> layer_norm(const Tensor& given, const Tensor& gamma, const Tensor& beta,
+                               float epsilon) {
+  return guarded([&] {
+    const Tensor x = plain(given);
+    const Shape shape = x.shape();
+    const int64_t length = gamma.numel();
+    require(!shape.empty() && shape.back() == length && beta.numel() == length,
+            "this layer norm needs ", length, " inputs along the last axis, got shape ", shape);
+    Tensor y = new_tensor(shape);
+    if (y.numel() == 0) return y;
+    compute(LayerNorm{y.numel() / length, length, values<float>(x, "input"),
+                      values<float>(gamma, "norm's weight"), values<float>(beta, "norm's bias"),
+                      epsilon, y.data<float>()});
+    return y;
+  });
+}

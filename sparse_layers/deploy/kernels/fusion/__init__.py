@@ -1,0 +1,45 @@
+"""The pass that rewrites a traced program to use the kernels' fused operators.
+
+It reads the program, so it works whatever Python code built that. An eager model is not fused: one
+example cannot show what else would read a layer's output on another input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import paddle
+
+from ...._paddle import rewriting
+from ...._paddle.operators import is_value, key_of
+from .attention import fuse_attention
+from .graph import Graph
+from .reductions import replace_reductions
+from .steps import fuse_steps
+
+
+def fuse(outputs: Any) -> Any:
+    """Rewrite the program that is being traced, and return its nested `outputs` as they now are.
+
+    The operators that were fused stay until the program is pruned, as `paddle.jit.save` does.
+    """
+    readers = rewriting.readers()
+    readers.update(key_of(value) for value in paddle.utils.flatten(outputs) if is_value(value))
+    graph = Graph(rewriting.open_operators(), readers)
+    calls = fuse_steps(graph)
+    calls |= fuse_attention(graph) | replace_reductions(graph, calls)
+    replaced: dict[Hashable, Any] = {}
+
+    def current(value: Any) -> Any:
+        return replaced.get(key_of(value), value) if is_value(value) else value
+
+    for op in filter(calls.__contains__, graph.operators):
+        kind, inputs, attributes = calls[op]
+        inputs = {slot: paddle.utils.map_structure(current, v) for slot, v in inputs.items()}
+        replaced[op.outputs[0].key] = rewriting.replace(op, kind, inputs, attributes)
+    return paddle.utils.map_structure(current, outputs)
+
+
+def fuse_traced(model: object, inputs: object, outputs: object) -> None:
+    """Do nothing. Models that earlier releases pickled name this function as their hook."""

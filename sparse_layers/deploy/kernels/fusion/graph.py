@@ -1,0 +1,86 @@
+"""A traced block's operators, linked by their values, and tests for common operators."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from itertools import accumulate
+
+from ...._paddle.operators import Operator, Value, is_float32
+
+
+class Graph:
+    """The operators of one block, in order. `readers` counts all reads of each value."""
+
+    def __init__(self, operators: list[Operator], readers: Counter[Hashable]) -> None:
+        self.operators, self.readers = operators, readers
+        self._position = {op: index for index, op in enumerate(operators)}
+        self._writer = {op.outputs[0].key: op for op in operators if op.outputs}
+        self._reader = {value.key: op for op in operators for value in op.operands()}
+        self._overwrites = [0, *accumulate(map(writes_in_place, operators))]
+
+    def writer(self, value: Value) -> Operator | None:
+        """Return the operator whose main output is `value`."""
+        return self._writer.get(value.key)
+
+    def only_writer(self, value: Value, *kinds: str) -> Operator | None:
+        """Return the writer of `value`, if it is of one of `kinds` and the value is read once."""
+        op = self.writer(value)
+        return op if op and op.kind in kinds and self.readers[value.key] == 1 else None
+
+    def only_reader(self, op: Operator) -> Operator | None:
+        """Return the operator that reads the main output of `op`, if nothing else does."""
+        key = op.outputs[0].key
+        return self._reader.get(key) if self.readers[key] == 1 else None
+
+    def can_merge(self, *ops: Operator) -> bool:
+        """Whether `ops` can all run where the last runs: no write in place comes between them."""
+        places = [self._position[op] for op in ops]
+        is_ordered = places[-1] == max(places)
+        others_read = any(self.readers[value.key] for op in ops for value in op.outputs[1:])
+        unchanged = self._overwrites[min(places)] == self._overwrites[places[-1] + 1]
+        return is_ordered and unchanged and not others_read
+
+
+def writes_in_place(op: Operator) -> bool:
+    """Whether `op` may change a value. A frozen norm only lists its statistics as outputs."""
+    return op.overwrites and not is_frozen_norm(op)
+
+
+def operand(op: Operator, slot: str) -> Value:
+    """Return the one value in an input slot."""
+    return op.inputs[slot][0]
+
+
+def other_operand(op: Operator, own: Value) -> Value | None:
+    """Return the float32 operand of an elementwise operator that is not `own`."""
+    x, y = operand(op, "x"), operand(op, "y")
+    other = y if x.key == own.key else x
+    aligns_last_axes = op.attributes.get("axis", -1) == -1
+    return other if aligns_last_axes and is_float32(other) else None
+
+
+def scale_and_shift(op: Operator) -> tuple[float, float] | None:
+    """Return `(a, b)` if `op` computes `a * x + b` with constant numbers."""
+    found = op.attributes
+    if op.kind != "scale" or "scale" not in found or "scaletensor" in op.inputs:
+        return None
+    return found["scale"], found["bias"] * (1 if found["bias_after_scale"] else found["scale"])
+
+
+def is_identity_dropout(op: Operator) -> bool:
+    """Whether `op` is a dropout that returns its input unchanged, as in inference."""
+    attributes = op.attributes
+    return (
+        op.kind == "dropout" and attributes["is_test"] and attributes["mode"] == "upscale_in_train"
+    )
+
+
+def is_frozen_norm(op: Operator) -> bool:
+    """Whether `op` is a batch norm that uses its stored statistics, not the batch's."""
+    if op.kind != "batch_norm":
+        return False
+    attributes = op.attributes
+    return attributes["use_global_stats"] or (
+        attributes["is_test"] and not attributes["trainable_statistics"]
+    )

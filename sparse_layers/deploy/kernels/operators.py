@@ -1,0 +1,53 @@
+"""Calls of the custom operators that `csrc/operator.cc` declares."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..._paddle import custom
+
+LAYER = "sparse_layers_layer"
+GEOMETRY = ("inputs", "outputs", "window", "channels_last")
+SAME_PADDING = -1
+
+
+class Call(NamedTuple):
+    """An operator's kind, with its inputs and attributes in the order that it declares."""
+
+    kind: str
+    inputs: dict[str, Any]
+    attributes: dict[str, Any]
+
+
+def layer(
+    x: Any,
+    operands: Sequence[Any],
+    geometry: Mapping[str, Any],
+    steps: Sequence[str] = (),
+    numbers: Sequence[float] = (),
+) -> Call:
+    """Return the product of `x` and the packed weight `operands[0]`, followed by `steps`.
+
+    The steps take the other operands and the numbers, in order.
+    """
+    attributes = {name: geometry[name] for name in GEOMETRY}
+    attributes.update(steps=" ".join(steps), numbers=list(map(float, numbers)))
+    return Call(LAYER, {"X": x, "Operands" + custom.LIST: list(operands)}, attributes)
+
+
+def pool(x: Any, window: Sequence[int]) -> Call:
+    """Return the maximum of each window, or with an empty window the mean of each plane."""
+    return Call("sparse_layers_pool", {"X": x}, {"window": list(window)})
+
+
+def layer_norm(x: Any, gamma: Any, beta: Any, epsilon: float) -> Call:
+    """Return layer normalisation along the last axis."""
+    inputs = {"X": x, "Gamma": gamma, "Beta": beta}
+    return Call("sparse_layers_layer_norm", inputs, {"epsilon": float(epsilon)})
+
+
+def attention(q: Any, k: Any, v: Any, mask: Any, axes: Sequence[int], scale: float) -> Call:
+    """Return `softmax(scale * q k^T + mask) v`. `csrc/op_attention.h` explains `axes`."""
+    inputs = {"Q": q, "K": k, "V": v, "Mask" + custom.OPTIONAL: mask}
+    return Call("sparse_layers_attention", inputs, {"axes": list(axes), "scale": float(scale)})

@@ -1,0 +1,70 @@
+"""Timing saved programs in Paddle's predictor. `racing` runs this in a process of its own."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from paddle import inference
+
+from ..._paddle import saved
+from ..._utils.arrays import Array
+from .building import load_kernels
+
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 15
+_SECONDS = 3.0
+
+
+def main() -> None:
+    """Take an `.npz` of inputs, a file for the result, and prefixes, from the command line.
+
+    For each program, the result lists (whether oneDNN is on, seconds) for the settings that work.
+    """
+    inputs_file, result, *prefixes = sys.argv[1:]
+    load_kernels()
+    inputs, runs = dict(np.load(inputs_file)), {}
+    for prefix in prefixes:
+        runs[prefix, False] = _warmed_up(Path(prefix), inputs, onednn=False)
+        with suppress(Exception):  # oneDNN refuses some programs, and some builds lack it
+            runs[prefix, True] = _warmed_up(Path(prefix), inputs, onednn=True)
+    times: dict[tuple[str, bool], list[float]] = {key: [] for key in runs}
+    end = time.perf_counter() + _SECONDS
+    for turn in range(_MAX_ROUNDS):
+        if turn >= _MIN_ROUNDS and time.perf_counter() > end:
+            break
+        for key, run in runs.items():
+            times[key].append(min(run(), run()))  # the first refills the caches
+    pairs = [
+        [(k[1], statistics.median(t)) for k, t in times.items() if k[0] == p] for p in prefixes
+    ]
+    Path(result).write_text(json.dumps(pairs))
+
+
+def _warmed_up(prefix: Path, inputs: Mapping[str, Array], onednn: bool) -> Callable[[], float]:
+    """Return a function that runs the program and gives the seconds, after one such run."""
+    files = saved.program_file(prefix), saved.with_suffix(prefix, saved.PARAMS)
+    config = inference.Config(*map(str, files))
+    config.disable_glog_info()
+    config.set_cpu_math_library_num_threads(int(os.environ.get("OMP_NUM_THREADS") or 1))
+    if onednn:
+        config.enable_mkldnn()
+    elif hasattr(config, "disable_mkldnn"):  # before Paddle 3, it is off unless enabled
+        config.disable_mkldnn()
+    predictor = inference.create_predictor(config)
+
+    def run() -> float:
+        start = time.perf_counter()
+        for name in predictor.get_input_names():
+            predictor.get_input_handle(name).copy_from_cpu(inputs[name])
+        predictor.run()
+        return time.perf_counter() - start
+
+    run()
+    return run

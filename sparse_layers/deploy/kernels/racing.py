@@ -1,0 +1,144 @@
+"""Choosing for the whole model, by timing its saved programs in Paddle's predictor.
+
+A layer's own time misleads: between a dense convolution and a kernel, oneDNN converts the layout.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn, static
+
+from ... import _paddle
+from ..._paddle.operators import is_value
+from ..._utils.copying import deep_copy
+from ...model.examples import arguments_of, as_tensors
+from ...model.weights import list_layers
+from ...reporting import Acceleration
+from ..exporting import export
+from . import layers
+from .choosing import MIN_SPEEDUP, Choice
+
+_MIN_WORK = 20_000_000  # multiply-adds; a smaller model's time is mostly the predictor's overhead
+_TIMEOUT = 600
+_TIMER = f"from {__package__}.predictors import main; main()"
+
+
+def choose_for_model(
+    model: nn.Layer, example: Any, by_layer: list[Choice]
+) -> tuple[list[Choice], Acceleration]:
+    """Return the choices that make the fastest program, and how to serve it.
+
+    If the model cannot be saved and served, the choices stay as they are, and the record says why.
+    """
+    if sum(choice.work for choice in by_layer) < _MIN_WORK:
+        return by_layer, Acceleration()
+    slower = "the whole model is faster without sparse kernels"
+    plans = {
+        "dense": [c if c.packed is None else c.left_dense(slower) for c in by_layer],
+        "by layer": by_layer,
+    }
+    if all_convolutions := _with_all_convolutions(model, by_layer):
+        plans["all convolutions"] = all_convolutions
+    try:
+        times = race(model, example, plans)
+    except (ValueError, OSError, subprocess.SubprocessError) as error:
+        cause = str(error).strip().splitlines()[-1].strip()
+        return by_layer, Acceleration(serving=f"not timed in the predictor: {cause}")
+    best = {name: min(by_setting.values()) for name, by_setting in times.items()}
+    name = min(list(plans)[1:], key=best.__getitem__)
+    # Int8 was asked for, and it also makes the files small.
+    is_float32 = all(choice.entry.precision != "int8" for choice in by_layer)
+    if is_float32 and best["dense"] * MIN_SPEEDUP < best[name]:
+        name = "dense"
+    return plans[name], _advice(times[name], best["dense"])
+
+
+def race(
+    model: nn.Layer, example: Any, plans: dict[str, list[Choice]]
+) -> dict[str, dict[bool, float]]:
+    """Return each plan's seconds in the predictor, by whether oneDNN is on.
+
+    The predictors run in another process: they set its thread count, log to it, and can crash it.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        prefixes = [str(Path(folder, str(index))) for index in range(len(plans))]
+        for prefix, choices in zip(prefixes, plans.values()):
+            trial = _paddle.untraced_copy(model, deep_copy)
+            named_layers = list_layers(trial)
+            for choice in choices:
+                choice.apply(named_layers)
+            flat = _FlatInputs(trial, example)
+            export(
+                flat, prefix, [list(map(static.InputSpec.from_tensor, flat.tensors(), flat.names))]
+            )
+        arrays: dict[str, Any] = {n: t.numpy() for n, t in zip(flat.names, flat.tensors())}
+        np.savez(inputs := Path(folder, "inputs.npz"), **arrays)
+        result = Path(folder, "times.json")
+        command = [sys.executable, "-c", _TIMER, str(inputs), str(result), *prefixes]
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        done = subprocess.run(command, env=environment, capture_output=True, timeout=_TIMEOUT)
+        if not result.exists():
+            raise ValueError(f"its process ended with code {done.returncode}")
+        times = json.loads(result.read_bytes())
+    return {name: dict(pairs) for name, pairs in zip(plans, times)}
+
+
+class _FlatInputs(nn.Layer):
+    """Calls a model as an example does, from a list of the example's tensors, and lists outputs."""
+
+    def __init__(self, model: nn.Layer, example: Any) -> None:
+        super().__init__()
+        self.model, self.example = model, arguments_of(as_tensors(example, model))
+        self.names = [f"input_{index}" for index in range(len(self.tensors()))]
+
+    def tensors(self) -> list[paddle.Tensor]:
+        return list(filter(_paddle.is_eager, paddle.utils.flatten(self.example)))
+
+    def forward(self, inputs: list[Any]) -> list[Any]:
+        args, kwargs = self._filled_with(inputs)
+        return self._values_in(self.model(*args, **kwargs))
+
+    @paddle.jit.not_to_static
+    def _filled_with(self, inputs: list[Any]) -> Any:
+        rest = iter(inputs)
+        return paddle.utils.map_structure(
+            lambda leaf: next(rest) if _paddle.is_eager(leaf) else leaf, self.example
+        )
+
+    @paddle.jit.not_to_static
+    def _values_in(self, outputs: Any) -> list[Any]:
+        return list(filter(is_value, paddle.utils.flatten(outputs)))
+
+
+def _with_all_convolutions(model: nn.Layer, choices: list[Choice]) -> list[Choice] | None:
+    """Return the choices with every remaining convolution on a kernel too; None if none remains."""
+    named_layers, changed = list_layers(model), list(choices)
+    for index, choice in enumerate(choices):
+        layer = named_layers[choice.places[0]].layer
+        if choice.can_run and choice.packed is None and isinstance(layer, nn.Conv2D):
+            note = "the whole model is faster so"
+            changed[index] = choice.on_kernel(layers.pack_weight(layer), "float32", note)
+    return changed if any(a is not b for a, b in zip(changed, choices)) else None
+
+
+def _advice(seconds: dict[bool, float], dense: float) -> Acceleration:
+    """Return the record of the faster setting, from the times by whether oneDNN is on."""
+    onednn = min(seconds, key=seconds.__getitem__)
+    if False in seconds and seconds[False] < 1.02 * seconds[onednn]:
+        onednn = False  # which starts sooner and needs less memory
+    setting = "enable_mkldnn" if onednn else "disable_mkldnn"
+    other = f"{1000 * seconds[not onednn]:.3g} ms" if len(seconds) > 1 else "a failure"
+    return Acceleration(
+        onednn=onednn,
+        serving=f"serve with config.{setting}(): {1000 * seconds[onednn]:.3g} ms in the predictor, "
+        f"against {other} {'without' if onednn else 'with'} oneDNN and {1000 * dense:.3g} ms dense",
+    )
