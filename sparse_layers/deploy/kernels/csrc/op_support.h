@@ -111,10 +111,6 @@ const T* values(const Tensor& tensor, const char* role, DataType dtype = DataTyp
   return tensor.data<T>();
 }
 
-Tensor new_tensor(const Shape& shape) {
-  return paddle::experimental::empty(shape, DataType::FLOAT32, phi::CPUPlace());
-}
-
 // Returns the one output that `job` computes, and turns the kernels' exceptions into Paddle's.
 template <typename Job>
 std::vector<Tensor> guarded(Job job) try {

@@ -1,8 +1,10 @@
 // The Paddle operators. Saved programs name their inputs and attributes, which must never change.
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <functional>
 #include <map>
+#include <mutex>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -25,6 +27,7 @@ namespace {
 
 // Each header depends on the earlier ones. They share this file, since Paddle's compile slowly.
 #include "op_support.h"
+#include "op_memory.h"
 #include "op_steps.h"
 #include "op_product.h"
 #include "op_reductions.h"

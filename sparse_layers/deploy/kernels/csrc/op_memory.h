@@ -1,0 +1,66 @@
+// Memory for the operators' outputs. A part of operator.cc.
+//
+// Paddle takes each tensor from malloc, which hands large blocks back to the system. Their page
+// faults then cost a third of an int8 model's time, so freed outputs are kept for the next ones.
+
+class OutputPool {
+ public:
+  static constexpr size_t kSmallest = 1 << 15;  // malloc keeps smaller blocks itself
+
+  // Returns at least `bytes` bytes, which come back here when their last owner lets go.
+  static std::shared_ptr<phi::Allocation> take(size_t bytes) {
+    static OutputPool* const pool = new OutputPool;  // never destroyed: tensors may outlive statics
+    const Block block = pool->find(bytes);
+    return {new phi::Allocation(block.data, bytes, phi::CPUPlace()), [block](phi::Allocation* used) {
+              delete used;
+              pool->keep(block);
+            }};
+  }
+
+ private:
+  static constexpr size_t kMostKept = size_t{1} << 28;
+  static constexpr std::align_val_t kAlignment{64};
+
+  struct Block {
+    void* data;
+    size_t bytes;
+  };
+
+  // Prefers the block that was freed last, since it is the most likely to be in the cache.
+  Block find(size_t bytes) {
+    {
+      const std::lock_guard<std::mutex> lock(mutex_);
+      for (auto at = kept_.rbegin(); at != kept_.rend(); ++at) {
+        if (at->bytes < bytes || at->bytes > 2 * bytes) continue;
+        const Block block = *at;
+        kept_.erase(std::next(at).base());
+        kept_bytes_ -= block.bytes;
+        return block;
+      }
+    }
+    return {operator new(bytes, kAlignment), bytes};
+  }
+
+  void keep(Block block) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    kept_.push_back(block);
+    for (kept_bytes_ += block.bytes; kept_bytes_ > kMostKept; kept_.pop_front()) {
+      kept_bytes_ -= kept_.front().bytes;
+      operator delete(kept_.front().data, kAlignment);
+    }
+  }
+
+  std::mutex mutex_;
+  std::deque<Block> kept_;
+  size_t kept_bytes_ = 0;
+};
+
+// Returns a float32 tensor whose values are not set.
+Tensor new_tensor(const Shape& shape) {
+  const phi::DenseTensorMeta meta(DataType::FLOAT32, phi::make_ddim(shape));
+  const size_t bytes = phi::product(meta.dims) * sizeof(float);
+  if (bytes < OutputPool::kSmallest) {
+    return paddle::experimental::empty(shape, DataType::FLOAT32, phi::CPUPlace());
+  }
+  return Tensor(std::make_shared<phi::DenseTensor>(OutputPool::take(bytes), meta));
+}
