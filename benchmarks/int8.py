@@ -47,7 +47,9 @@ def show(label: str, times: dict[str, np.ndarray], rival: str) -> list[float]:
 
 
 def show_times(times: dict[str, np.ndarray]) -> None:
-    print("  ms:", "; ".join(f"{k} {1000 * np.median(t):.3g}" for k, t in times.items()), flush=True)
+    print(
+        "  ms:", "; ".join(f"{k} {1000 * np.median(t):.3g}" for k, t in times.items()), flush=True
+    )
 
 
 def linear(inputs: int, outputs: int, tokens: int) -> list[float]:
@@ -91,7 +93,9 @@ def main() -> None:
     if "linear" in options.only:
         shapes = [linear(*shape, 128) for shape in ((768, 768), (768, 3072), (3072, 768))]
         means = map(statistics.geometric_mean, zip(*shapes))
-        print("Their geometric mean:", ", ".join(f"{k} {r:.2f}x" for k, r in zip(SPARSITIES, means)))
+        print(
+            "Their geometric mean:", ", ".join(f"{k} {r:.2f}x" for k, r in zip(SPARSITIES, means))
+        )
     if "token" in options.only:
         linear(4096, 4096, 1)
     if "encoder" in options.only:

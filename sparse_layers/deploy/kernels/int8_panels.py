@@ -30,12 +30,10 @@ _DENSE_ABOVE = 0.85
 def block_width(columns: int, density: float, one_token: bool) -> int:
     """Return the number of columns in a block, so that the blocks come out equal.
 
-    A block of a tile must fit the first-level cache, and one of a single token the registers.
+    A block of a tile must fit the first-level cache, and one of a single token the registers. A
+    very sparse weight gains more from wide blocks, which store and reload its sums less often.
     """
-    widest = 64 if one_token and density > 0.25 else 128
-    import os
-
-    widest = int(os.environ.get("BW", widest))
+    widest = 128 if density <= 0.25 else 64 if one_token else 96
     blocks = -(-columns // widest)
     return -(-columns // blocks)
 

@@ -52,10 +52,9 @@ def pack_int8(matrices: Array, groups: int, one_token: bool = False) -> Array:
         ValueError: If the weight is not finite, or its sums could overflow. The message says which.
     """
     weight = _by_row(_padded_to_quads(matrices), groups)
-    largest = np.abs(weight).max(axis=2, keepdims=True)
-    if not np.isfinite(largest).all():
+    if not np.isfinite(weight).all():
         raise ValueError("it holds NaN or infinity")
-    scales = np.maximum(largest / 127, np.finfo(np.float32).tiny).astype("<f4")
+    scales = _int8_scales(weight)
     integers = np.rint(weight / scales).astype(np.int8, order="C")
     if np.abs(integers).sum(axis=2, dtype=np.int64).max() > _LARGEST_SUM:
         raise ValueError("it has too many inputs for 32-bit sums")
@@ -109,6 +108,17 @@ def unpack(packed: Array) -> tuple[Array, int]:
         dense = _read_panels(data, float_panels.decode, floats)
     by_tap = dense.reshape(groups, rows, taps, -1)[..., :channels].swapaxes(1, 2)
     return by_tap.reshape(-1, rows, channels), groups
+
+
+def _int8_scales(weight: Array) -> Array:
+    """Return the smallest scale for each row that keeps integers within 127, and pairs within 129.
+
+    Processors without VNNI add each pair of products in 16 bits, which hold 129 * 254. Rounding can
+    add one to a pair.
+    """
+    singles = np.abs(weight).max(axis=2, keepdims=True) / 127
+    pairs = np.abs(weight[..., ::2] / 128 + weight[..., 1::2] / 128).max(axis=2, keepdims=True)
+    return np.maximum(np.maximum(singles, pairs), np.finfo(np.float32).tiny).astype("<f4")
 
 
 def _padded_to_quads(matrices: Array) -> Array:

@@ -1,17 +1,8 @@
-// Dot products of quads: four bytes of activations with four of weights, in each lane. Every path
-// gives the exact sum. A part of int8.h.
-
-// Activations lie in [0, 254]. VNNI takes them so, and the other paths with 127 subtracted.
-#ifdef SPARSE_LAYERS_AVX512
-constexpr int kByteOffset = 0;
-#else
-constexpr int kByteOffset = 127;
-#endif
-
-// Converts unsigned bytes to the form that this path multiplies.
-SPARSE_LAYERS_INLINE Bits as_operands(Bits bytes) {
-  return kByteOffset ? (bytes + 0x01010101) ^ 0x80808080 : bytes;
-}
+// Dot products of quads: four unsigned bytes of activations with four signed bytes of weights, in
+// each lane. A part of int8.h.
+//
+// Without VNNI, each pair of products is added in 16 bits. Activations are at most 254, and packing
+// keeps the sum of a pair of weights within 129, so every path gives the exact sum.
 
 // Returns `sum` plus the dot product of each lane's quads.
 SPARSE_LAYERS_INLINE Bits dot(Bits sum, Bits x, Bits weights) {
@@ -20,16 +11,14 @@ SPARSE_LAYERS_INLINE Bits dot(Bits sum, Bits x, Bits weights) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(weights));
   return sum;
 #elif defined(SPARSE_LAYERS_AVX2)
-  // vpmaddubsw saturates at 32767. With the weights' signs moved to x, a pair is at most 2 * 127^2.
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
-                                             _mm256_sign_epi8((__m256i)x, (__m256i)weights));
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)x, (__m256i)weights);
   return sum + (Bits)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 #else
   typedef int16_t Shorts __attribute__((vector_size(4 * kWidth)));
   typedef uint16_t Halves __attribute__((vector_size(4 * kWidth)));
-  const auto low = [](Bits bytes) { return (Halves)((Shorts)((Halves)bytes << 8) >> 8); };
-  const auto high = [](Bits bytes) { return (Halves)((Shorts)bytes >> 8); };
-  const Bits pairs = (Bits)(low(x) * low(weights) + high(x) * high(weights));
+  const Halves low = (Halves)((Shorts)((Halves)weights << 8) >> 8);
+  const Halves high = (Halves)((Shorts)weights >> 8);
+  const Bits pairs = (Bits)(((Halves)x & 255) * low + ((Halves)x >> 8) * high);
   return sum + (Bits)((Ints)(pairs << 16) >> 16) + (Bits)((Ints)pairs >> 16);
 #endif
 }

@@ -11,7 +11,8 @@ class OutputPool {
   static std::shared_ptr<phi::Allocation> take(size_t bytes) {
     static OutputPool* const pool = new OutputPool;  // never destroyed: tensors may outlive statics
     const Block block = pool->find(bytes);
-    return {new phi::Allocation(block.data, bytes, phi::CPUPlace()), [block](phi::Allocation* used) {
+    return {new phi::Allocation(block.data, bytes, phi::CPUPlace()),
+            [block](phi::Allocation* used) {
               delete used;
               pool->keep(block);
             }};

@@ -2,7 +2,7 @@
 // layer quantises each token here. Any other layer unfolds its quantised images. A part of int8.h.
 
 SPARSE_LAYERS_INLINE void record(const Quantizer& q, int token, QuantizedTokens& tokens) {
-  tokens.steps[token] = q.step, tokens.zeros[token] = q.zero - kByteOffset;
+  tokens.steps[token] = q.step, tokens.zeros[token] = q.zero;
 }
 
 // Quantises `count` tokens that are contiguous in each channel. Channels are `pitch` apart.
@@ -25,8 +25,7 @@ void quantize_channels_first(const float* x, int64_t pitch, int64_t channels, in
   for (int v = 0; v < kVectors; ++v) {
     q[v] = ranges[v].quantizers();
     store(tokens.steps + v * kWidth, q[v].step);
-    const Bits zero = q[v].zero - kByteOffset;
-    std::memcpy(tokens.zeros + v * kWidth, &zero, sizeof zero);
+    std::memcpy(tokens.zeros + v * kWidth, &q[v].zero, sizeof(Bits));
   }
   for (int64_t channel = 0; channel < channels; channel += 4, tile += kVectors * kWidth) {
     const float* rows[4];

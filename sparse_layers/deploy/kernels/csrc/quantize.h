@@ -63,7 +63,7 @@ struct Range {
 SPARSE_LAYERS_INLINE Bits quad_of(const Floats* x, Floats inverse, Bits zero) {
   const Bits sum = rounded(x[0], inverse) + (rounded(x[1], inverse) << 8) +
                    (rounded(x[2], inverse) << 16) + (rounded(x[3], inverse) << 24);
-  return as_operands(sum + (zero - kRounderBits) * 0x01010101);
+  return sum + (zero - kRounderBits) * 0x01010101;
 }
 
 // Quantises `count` contiguous floats with a range of their own, and writes whole vectors of quads.
@@ -76,7 +76,7 @@ SPARSE_LAYERS_INLINE Quantizer quantize_row(const float* x, int64_t count, float
     Bits parts[4];
     SPARSE_LAYERS_UNROLL
     for (int i = 0; i < 4; ++i) parts[i] = rounded(read(i), q.inverse) + (q.zero - kRounderBits);
-    store(quads, (Floats)as_operands(narrowed(parts)));
+    store(quads, (Floats)narrowed(parts));
   };
   for (; count >= 4 * kWidth; count -= 4 * kWidth, x += 4 * kWidth, quads += kWidth) {
     write([&](int i) { return load(x + i * kWidth); });
@@ -122,6 +122,6 @@ void quantize_plane(const Product& p, const QuantizedImages& images, int64_t par
     store(spare + pixel, (Floats)quad_of(x, inverse, zero));
   }
   float* padded = images.quads + (part * p.weight.quads() + quad) * images.plane.size;
-  fill(padded, images.plane.size, (Floats)as_operands(zero * 0x01010101));
+  fill(padded, images.plane.size, (Floats)(zero * 0x01010101));
   pad_planes(images.plane, spare, 1, padded);
 }

@@ -102,7 +102,12 @@ class FirstLanes {
 #if defined(SPARSE_LAYERS_AVX512)
     _mm512_mask_storeu_ps(to, (1 << count_) - 1, vector);
 #elif defined(SPARSE_LAYERS_AVX2)
-    _mm256_maskstore_ps(to, (__m256i)(lane_numbers() < count_), vector);
+    // In pieces, since AMD's cores are slow at AVX2's masked store.
+    if (count_ == kWidth) return sparse_layers::store(to, vector);
+    __m128 rest = _mm256_castps256_ps128(vector);
+    if (count_ & 4) _mm_storeu_ps(to, rest), rest = _mm256_extractf128_ps(vector, 1), to += 4;
+    if (count_ & 2) std::memcpy(to, &rest, 8), rest = _mm_movehl_ps(rest, rest), to += 2;
+    if (count_ & 1) _mm_store_ss(to, rest);
 #else
     for (int lane = 0; lane < count_; ++lane) to[lane] = vector[lane];
 #endif
