@@ -5,7 +5,8 @@ CORE_TESTS = -m "not slow" tests/masks tests/model tests/optimizer tests/pattern
 	tests/test_layers.py tests/test_sparsify.py
 CXX_TESTS = tests/deploy/kernels/sanitized.cc
 
-.PHONY: demo test test-quick test-paddle2 test-gpu-branch test-pythons lint benchmarks clean
+.PHONY: demo test test-quick test-paddle2 test-gpu-branch test-pythons test-aarch64 lint \
+	benchmarks clean
 
 demo: .venv/ready
 	.venv/bin/python examples/digits.py
@@ -29,6 +30,10 @@ test-pythons: .venv-py3.13/ready .venv-py3.9/ready
 	.venv-py3.13/bin/python -m pytest -n 2 $(CORE_TESTS)
 	.venv-py3.9/bin/python -m pytest -n 2 $(CORE_TESTS)
 
+# The kernels without Paddle, cross-compiled and emulated.
+test-aarch64: .venv/ready
+	.venv/bin/python -m pytest tests/deploy/kernels/check_aarch64.py
+
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -40,10 +45,12 @@ lint: .venv/ready
 		-isystem "$$headers" -isystem "$$headers/third_party" -c {} -o /dev/null
 
 benchmarks: .venv/ready
+	.venv/bin/python -m pip install --quiet --editable ".[benchmarks]"
 	.venv/bin/python benchmarks/pruning.py
 	.venv/bin/python benchmarks/train_step.py
 	.venv/bin/python benchmarks/asp_pruning.py
 	.venv/bin/python benchmarks/kernels.py
+	.venv/bin/python benchmarks/int8.py
 	.venv/bin/python benchmarks/checkpoints.py
 	.venv/bin/python benchmarks/permutation.py
 

@@ -34,6 +34,7 @@ setup(
             "scikit-learn",
             "tokenizers<1",
         ],
+        "benchmarks": ["ml_dtypes", "nncf", "onnxruntime", "openvino", "sympy"],
         "test": [
             "hypothesis",
             "onnxruntime",

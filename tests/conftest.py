@@ -49,6 +49,7 @@ def inspect(capsys):
 def kernels_win(monkeypatch):
     """Every sparse kernel wins its race, so that no test depends on the clock."""
     monkeypatch.setattr("sparse_layers.deploy.kernels.timing.speedup", lambda *arguments: 2.0)
+    monkeypatch.setattr("sparse_layers.deploy.kernels.racing._MIN_WORK", float("inf"))
 
 
 @pytest.fixture

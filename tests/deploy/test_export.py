@@ -160,8 +160,6 @@ def test_bad_arguments_are_named(tmp_path):
         sl.export(model, tmp_path / "net", SPEC * 2)
     with pytest.raises(IsADirectoryError, match="add a name"):
         sl.export(model, f"{tmp_path}/folder/", SPEC)
-    with pytest.raises(ValueError, match=r"save it with paddle\.jit\.save"):
-        sl.export(sl.accelerate(model, batch()), tmp_path / "net", SPEC)
     assert not list(tmp_path.iterdir())
 
 

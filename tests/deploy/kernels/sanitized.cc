@@ -1,41 +1,79 @@
-// Runs the kernels without Paddle, for AddressSanitizer. Each buffer has exactly its own size.
-// Usage: sanitized FILE..., where a file holds a case as test_kernel_memory.py writes it. The
-// outputs go to FILE.y, or the reason for refusing to standard output.
+// Runs the kernels without Paddle, for AddressSanitizer and for other processors. Each buffer has
+// exactly its own size.
+// Usage: sanitized FILE..., where a file holds a case as kernel_cases.py writes it. The outputs go
+// to FILE.y, or the reason for refusing to standard output.
 #include <cstdio>
 #include <fstream>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
-#include "product.h"
+#include "compute.h"
 
 using namespace sparse_layers;
+using Floats = std::vector<float>;
+using Sizes = std::vector<int64_t>;
 
+// Reads an array, which follows its length in bytes.
 template <typename T>
-std::vector<T> read(std::ifstream& file, int64_t count) {
-  std::vector<T> values(count);
-  file.read(reinterpret_cast<char*>(values.data()), count * sizeof(T));
+std::vector<T> read(std::ifstream& file) {
+  int64_t bytes = 0;
+  file.read(reinterpret_cast<char*>(&bytes), sizeof bytes);
+  std::vector<T> values(bytes / sizeof(T));
+  file.read(reinterpret_cast<char*>(values.data()), bytes);
   return values;
 }
 
+// Without a packed weight, this is max pooling.
+void slide(std::ifstream& file, const Sizes& sizes, const Floats& x, Floats& y) {
+  const int64_t images = sizes[0], inputs = sizes[1], outputs = sizes[2];
+  const auto axes = read<Axis>(file);
+  const auto packed = read<uint8_t>(file);
+  const Floats ones(outputs, 1), zeros(outputs, 0), residual(y.size(), 0);
+  const Epilogue none = {ones.data(),  zeros.data(),    ones.data(),
+                         zeros.data(), residual.data(), Activation::kNone};
+  if (packed.empty()) {
+    return compute(
+        Filter{images, inputs, outputs, axes[0], axes[1], x.data(), nullptr, none, y.data()});
+  }
+  const PackedWeight weight(packed.data(), packed.size());
+  if (weight.groups * weight.channels != inputs || weight.groups * weight.rows != outputs ||
+      weight.taps != axes[0].kernel * axes[1].kernel) {
+    throw std::invalid_argument("another shape");
+  }
+  compute(Product{weight, images, axes[0], axes[1], sizes[3] != 0, x.data(), none, y.data()});
+}
+
+void average(std::ifstream&, const Sizes& sizes, const Floats& x, Floats& y) {
+  compute(Means{sizes[0], sizes[1], x.data(), y.data()});
+}
+
+void normalize(std::ifstream& file, const Sizes& sizes, const Floats& x, Floats& y) {
+  const Floats gamma = read<float>(file), beta = read<float>(file);
+  compute(LayerNorm{sizes[0], sizes[1], x.data(), gamma.data(), beta.data(), 1e-2f, y.data()});
+}
+
+template <typename T>
+Heads<T> heads(T* data, int64_t rows, int64_t columns) {
+  return {data, 0, rows * columns, columns, 1};
+}
+
+void attend(std::ifstream& file, const Sizes& s, const Floats& q, Floats& y) {
+  const Floats k = read<float>(file), v = read<float>(file), mask = read<float>(file);
+  compute(Attention{1, s[0], s[1], s[2], s[3], s[4], heads(q.data(), s[1], s[3]),
+                    heads(k.data(), s[2], s[3]), heads(v.data(), s[2], s[4]),
+                    heads(mask.data(), s[1], s[2]), 1, heads(y.data(), s[1], s[4])});
+}
+
 int main(int count, char** paths) {
+  constexpr decltype(&slide) kJobs[] = {slide, average, normalize, attend};
   for (int i = 1; i < count; ++i) {
     std::ifstream file(paths[i], std::ios::binary);
-    const auto sizes = read<int64_t>(file, 5);
-    const int64_t images = sizes[0], inputs = sizes[1], outputs = sizes[2];
-    const auto axes = read<Axis>(file, 2);
-    const auto packed = read<uint8_t>(file, sizes[4]);
-    const auto x = read<float>(file, images * inputs * axes[0].in * axes[1].in);
-    std::vector<float> y(images * outputs * axes[0].out * axes[1].out);
-    const std::vector<float> scale(outputs, 1), shift(outputs, 0), residual(y.size(), 0);
+    const Sizes job_and_outputs = read<int64_t>(file), sizes = read<int64_t>(file);
+    const Floats x = read<float>(file);
+    Floats y(job_and_outputs[1]);
     try {
-      const PackedWeight weight(packed.data(), packed.size());
-      if (weight.groups * weight.channels != inputs || weight.groups * weight.rows != outputs ||
-          weight.taps != axes[0].kernel * axes[1].kernel) {
-        throw std::invalid_argument("another shape");
-      }
-      compute({weight, images, axes[0], axes[1], sizes[3] != 0, x.data(), scale.data(),
-               shift.data(), residual.data(), Activation::kNone, y.data()});
+      kJobs[job_and_outputs[0]](file, sizes, x, y);
       std::ofstream(paths[i] + std::string(".y"), std::ios::binary)
           .write(reinterpret_cast<char*>(y.data()), y.size() * sizeof(float));
     } catch (const std::invalid_argument& error) {

@@ -1,5 +1,6 @@
 """Building the kernels on first use. The compiler here is a script that hands out a real build."""
 
+import hashlib
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import pytest
 from helpers import run_python
 
 import sparse_layers as sl
+from sparse_layers.cli import main
 from sparse_layers.deploy.kernels import building
 
 pytestmark = pytest.mark.slow
@@ -76,11 +78,33 @@ def test_a_cache_that_cannot_be_written_names_the_setting(load_anew, tmp_path):
         load_anew()
 
 
-def test_a_truncated_library_is_built_anew(tmp_path):
+def unloadable(library):
+    """The library with a right digest, but linked to one that is gone."""
+    body = library[:-32].replace(b"libstdc++.so.6", b"libabsent.so.6")
+    return body + hashlib.sha256(body).digest()
+
+
+@pytest.mark.parametrize("spoil", [lambda library: library[:100_000], unloadable])
+def test_a_library_that_would_not_load_is_built_anew(spoil, tmp_path):
     sl.load_kernels()
     sound = building.library_path()
-    (tmp_path / sound.name).write_bytes(sound.read_bytes()[:100_000])
+    (tmp_path / sound.name).write_bytes(spoil(sound.read_bytes()))
     link = f"if '-shared' in sys.argv: shutil.copy({str(sound)!r}, sys.argv[-1][2:])"
     env = {"SPARSE_LAYERS_CACHE": str(tmp_path), "CXX": script(tmp_path / "cxx", link)}
 
     assert "building the sparse CPU kernels" in run_python("-c", LOAD, env=env)
+
+
+def test_the_command_prints_the_path_of_the_library(capsys):
+    assert main(["build-kernels"]) == 0
+
+    with open(capsys.readouterr().out.strip(), "rb") as library:
+        assert b"sparse_layers_layer" in library.read()
+
+
+def test_the_command_says_why_it_cannot_build(load_anew, monkeypatch, capsys):
+    monkeypatch.setattr(building, "_load", load_anew)
+    monkeypatch.setenv("CXX", "absent")
+
+    assert main(["build-kernels"]) == 1
+    assert 'CXX names "absent"' in capsys.readouterr().err

@@ -4,50 +4,27 @@ import numpy as np
 import paddle
 import pytest
 from helpers import PADDLE_3, ROOT, assert_matches, needs_paddle_3, run_python, values
-from paddle import inference, nn
+from kernel_helpers import operators_in, predict, saved, with_lifelike_norms
+from paddle import nn
 from paddle.nn import functional as F
 from paddle.static import InputSpec
 
 import sparse_layers as sl
 
 pytestmark = pytest.mark.usefixtures("kernels_win")
-SUFFIX = ".json" if PADDLE_3 else ".pdmodel"
 FUSIBLE = {"add", "batch_norm", "dropout", "relu", "relu6", "hardswish", "silu", "swish", "gelu"}
-
-
-def with_lifelike_norms(model):
-    for name, tensor in model.state_dict().items():
-        if len(tensor.shape) == 1:
-            low = 0.5 if name.endswith(("_variance", "weight")) else -0.5
-            tensor.set_value(np.random.uniform(low, low + 1, tensor.shape).astype("float32"))
-    model.eval()
-    return model
-
-
-def saved(model, x, folder, shape=None):
-    fast = sl.accelerate(sl.sparsify(with_lifelike_norms(model)), x)
-    paddle.jit.save(fast, str(folder / "net"), input_spec=[InputSpec(shape or x.shape)])
-    return str(folder / "net")
+FUSIBLE |= {"multiply", "sigmoid", "hardsigmoid", "pool2d", "layer_norm", "softmax", "transpose"}
 
 
 def left_unfused(prefix):
-    program = paddle.jit.load(prefix).program()  # its operators die with it
-    operators = program.global_block().ops
-    names = [op.name().partition(".")[2].rstrip("_") if PADDLE_3 else op.type for op in operators]
-    names = [{"elementwise_add": "add", "hard_swish": "hardswish"}.get(n, n) for n in names]
-    return sorted(name for name in names if name in FUSIBLE)
+    return sorted(name for name in operators_in(prefix) if name in FUSIBLE)
 
 
-def predict(prefix, x, onednn=False):
-    config = inference.Config(prefix + SUFFIX, prefix + ".pdiparams")
-    config.disable_glog_info()
-    config.enable_mkldnn() if onednn else getattr(config, "disable_mkldnn", lambda: None)()
-    predictor = inference.create_predictor(config)
-    # By handles: on 2.6, `run([x])` returns oneDNN's own layout. Nothing of one run may stay.
-    for array in (np.zeros(x.shape, "float32"), values(x)):
-        predictor.get_input_handle(predictor.get_input_names()[0]).copy_from_cpu(array)
-        predictor.run()
-    return [predictor.get_output_handle(n).copy_to_cpu() for n in predictor.get_output_names()]
+class OwnConv(nn.Conv2D):
+    """Stays dense, since it has a forward of its own."""
+
+    def forward(self, x):
+        return super().forward(x)
 
 
 class Wired(nn.Layer):
@@ -55,7 +32,10 @@ class Wired(nn.Layer):
         super().__init__()
         self.a, self.b = (nn.Conv2D(8, 8, 3, padding=1, data_format=data_format) for _ in "ab")
         self.norm, self.fc = nn.BatchNorm2D(8, data_format=data_format), nn.Linear(8, 8)
-        self.dense = nn.Conv2D(8, 8, 3, padding=1, groups=8, data_format=data_format)
+        self.dense = OwnConv(8, 8, 3, padding=1, data_format=data_format)
+        self.depthwise = nn.Conv2D(8, 8, 3, padding=1, groups=8, data_format=data_format)
+        self.gain, self.gains = self.create_parameter([1]), self.create_parameter([8, 1, 1])
+        self.layer_norm = nn.LayerNorm(8)
         self.drop, self.wiring = nn.Dropout(), wiring
 
     def forward(self, x):
@@ -94,8 +74,65 @@ def added_to_itself(m, x):
     return y + y
 
 
-def out_of_order(m, x):
+def norm_after_activation(m, x):
     return m.norm(F.silu(m.a(x)))
+
+
+def two_activations(m, x):
+    return F.relu(m.norm(F.silu(m.a(x))))
+
+
+def sum_after_activation(m, x):
+    return F.relu(m.a(x)) + x
+
+
+def learnt_affine_steps(m, x):
+    return m.gains * F.hardswish(m.gain * m.depthwise(x) + m.gains) + m.gain
+
+
+def constant_affine_steps(m, x):
+    return 2 - F.sigmoid((m.a(x) + 1) * 3 + x) / 4
+
+
+def factors_along_the_width(m, x):
+    return m.a(x) * m.gains.reshape([8])
+
+
+def squeeze_and_excite(m, x):
+    y = m.depthwise(x)
+    return y * F.hardsigmoid(m.b(F.relu(m.a(F.adaptive_avg_pool2d(y, 1)))), 0.2, 0.5)
+
+
+def pools(m, x):
+    y = m.a(x)
+    return F.max_pool2d(y, 3, 2, 1), F.max_pool2d(y, 3, 2, ceil_mode=True), F.avg_pool2d(y, 2)
+
+
+def layer_norms(m, x):
+    y = m.fc(x)
+    return m.layer_norm(y + x), F.layer_norm(y, [8, 8])
+
+
+def attention(m, x):
+    q, k, v = (layer(x).transpose([0, 2, 1, 3]) for layer in (m.a, m.b, m.fc))
+    scores = (q * 0.5) @ k.transpose([0, 1, 3, 2]) / 3 + x[:, :1, :1]
+    return (m.drop(F.softmax(scores)) @ v).transpose([0, 2, 1, 3])
+
+
+def attention_with_its_weights(m, x):
+    weights = F.softmax(paddle.matmul(m.a(x), x, transpose_y=True))
+    return weights @ x, weights
+
+
+def softmax_over_queries(m, x):
+    return F.softmax(m.a(x) @ x, axis=2) @ x
+
+
+def written_in_place(m, x):
+    skip = x.exp()
+    y = m.a(skip)
+    skip[:, 0] = 5
+    return F.relu(y), skip.tanh()
 
 
 def norm_across_tokens(m, x):
@@ -124,10 +161,22 @@ def read_in_a_branch(m, x):
         (basic_block, []),
         (two_branches, []),
         (both_gelus, []),
-        (read_twice, ["relu"]),
+        (read_twice, ["multiply", "relu"]),
         (also_returned, ["silu"]),
         (added_to_itself, ["add"]),
-        (out_of_order, ["batch_norm"]),
+        (norm_after_activation, []),
+        (two_activations, ["relu"]),
+        (sum_after_activation, ["add"]),
+        (learnt_affine_steps, []),
+        (constant_affine_steps, []),
+        (factors_along_the_width, ["multiply"]),
+        (squeeze_and_excite, ["multiply"]),
+        (pools, ["pool2d", "pool2d"]),
+        (layer_norms, ["add", "layer_norm"]),
+        (attention, []),
+        (attention_with_its_weights, ["softmax"]),
+        (softmax_over_queries, ["softmax"]),
+        (written_in_place, ["relu"]),
         (norm_across_tokens, ["batch_norm"]),
         (broadcast_sum, ["add", "relu"]),
         (scaled_dropout, ["dropout"]),
@@ -190,7 +239,7 @@ def test_saving_leaves_the_eager_copy_as_it_was(tmp_path):
 
 SERVE = """
 import sys, numpy as np, paddle, sparse_layers as sl
-from deploy.kernels.test_kernel_programs import predict
+from deploy.kernels.kernel_helpers import predict
 sl.load_kernels()
 for prefix in sys.argv[1:]:
     x = paddle.to_tensor(np.load(prefix + ".x.npy"))
@@ -219,8 +268,9 @@ def test_whole_models_serve_other_sizes_in_a_new_process_on_another_path(tmp_pat
         assert_matches(np.load(prefix + ".y.npy"), np.stack([y, y]))
 
 
-def test_a_program_with_version_1_weights_still_runs():
-    folder = ROOT / "tests" / "stored" / "kernels-v1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_program_still_runs(version):
+    folder = ROOT / "tests" / "stored" / f"kernels-v{version}"
     sl.load_kernels()
 
     (y,) = predict(
@@ -228,3 +278,46 @@ def test_a_program_with_version_1_weights_still_runs():
     )
 
     assert_matches(y, np.load(folder / "y.npy"))
+
+
+class Within(nn.Layer):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+@pytest.mark.parametrize("wrap", [lambda fast: fast, Within, paddle.jit.to_static])
+@pytest.mark.parametrize("save", [sl.export, paddle.jit.save])
+def test_each_way_to_save_gives_the_fused_program(save, wrap, precision, tmp_path):
+    model = with_lifelike_norms(sl.sparsify(Wired(basic_block), sl.Block(0.5, (1, 4))))
+    x = paddle.randn([1, 8, 4, 4])
+    fast = sl.accelerate(model, x, precision=precision)
+    expected = values(fast(x))
+
+    save(wrap(fast), prefix := str(tmp_path / "net"), [InputSpec(x.shape)])
+
+    assert left_unfused(prefix) == []
+    assert_matches(predict(prefix, x)[0], expected)
+
+
+def test_an_int8_program_is_small_and_can_be_inspected(tmp_path, inspect):
+    model, x = sl.sparsify(nn.Linear(512, 512), sl.Block(0.75, (1, 4))), paddle.randn([4, 512])
+
+    sl.export(sl.accelerate(model, x, precision="int8"), tmp_path / "net", [x])
+
+    assert (tmp_path / "net.pdiparams").stat().st_size < 0.1 * 4 * 512 * 512
+    status, found = inspect(tmp_path / "net")
+    (weight,) = found["weights"]
+    assert (status, weight["dtype"], weight["pattern"]) == (0, "int8", "75% blocks of 1x4")
+
+
+def test_onnx_has_no_place_for_the_kernels(tmp_path):
+    x = paddle.randn([4, 8])
+
+    with pytest.raises(ValueError, match="ONNX"):
+        sl.export(sl.accelerate(sl.sparsify(nn.Linear(8, 8)), x), tmp_path / "net.onnx", [x])
+    assert not list(tmp_path.iterdir())

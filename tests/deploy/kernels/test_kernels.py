@@ -1,72 +1,35 @@
-"""The sparse kernels compute what NumPy does, and refuse what they cannot run."""
-
-import os
-from contextlib import contextmanager
-from unittest import mock
+"""The float32 kernels compute what NumPy does, and all kernels refuse what they cannot run."""
 
 import numpy as np
 import paddle
 import pytest
-from helpers import PADDLE_3, assert_matches, conv_reference, instruction_paths, values
-from hypothesis import HealthCheck, given, settings
+from helpers import PADDLE_3, assert_matches, conv_reference, values
+from hypothesis import given
 from hypothesis import strategies as st
+from kernel_helpers import (
+    PADDINGS,
+    PATHS,
+    PATTERNS,
+    THREADS,
+    WINDOWS,
+    converted,
+    convolution,
+    fill,
+    image_size,
+    normal,
+    pairs,
+    reusing_fixtures,
+    run_on_images,
+    running_on,
+)
 from paddle import nn
 from scipy.special import erf, expit
 
 import sparse_layers as sl
 from sparse_layers._paddle import custom
-from sparse_layers.deploy.kernels import layers, packing, product
+from sparse_layers.deploy.kernels import layers, operators, packing
 
 pytestmark = pytest.mark.usefixtures("kernels_win")
-reusing_fixtures = settings(suppress_health_check=list(HealthCheck))
-
-
-PATHS = instruction_paths()
-PATTERNS = st.sampled_from(["2:4", "1:4", "4:8", "2:8", "3:7", 0.5, 0.8, 0.97, "blocks", "rows"])
-THREADS = st.sampled_from([1, 2, 3, 5])
-
-
-@contextmanager
-def running_on(path, threads=1):
-    paddle.base.core.set_num_threads(threads)
-    try:
-        with mock.patch.dict(os.environ, SPARSE_LAYERS_ISA=path):
-            yield
-    finally:
-        paddle.base.core.set_num_threads(1)
-
-
-def fill(layer, pattern, seed):
-    """Random weights whose zeros follow a pattern, and a random bias."""
-    rng = np.random.default_rng(seed)
-    linear = isinstance(layer, nn.Linear)
-    shape = layer.weight.shape[::-1] if linear else layer.weight.shape
-    outputs, inputs = np.indices(shape)[:2]
-    if pattern == "blocks":
-        kept = rng.random(shape[:2])[outputs // 4, inputs // 4] < 0.3
-    elif pattern == "rows":  # from empty to full
-        kept = rng.random(shape) < rng.choice([0, 0.1, 1], shape[0])[outputs]
-    elif isinstance(pattern, str):
-        n, m = map(int, pattern.split(":"))
-        kept = (inputs + rng.integers(m, size=shape[:2])[outputs, inputs // m]) % m < n
-    else:
-        kept = rng.random(shape) > pattern
-    weight = (rng.normal(size=shape) * kept).astype("float32")
-    layer.weight.set_value(np.ascontiguousarray(weight.T if linear else weight))
-    if layer.bias is not None:
-        layer.bias.set_value(rng.normal(size=shape[0]).astype("float32"))
-    return weight, 0 if layer.bias is None else values(layer.bias)
-
-
-def converted(layer):
-    """`layer` on its kernel, even with fewer zeros than `accelerate` asks for."""
-    sl.load_kernels()
-    layers.convert(layer, layers.pack_weight(layer))
-    return layer
-
-
-def normal(shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype("float32")
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -91,16 +54,12 @@ def test_a_linear_matches_numpy(path, inputs, outputs, leading, pattern, threads
     assert_matches(y, x.astype("float64") @ weight.T + bias)
 
 
-def pairs(low, high):
-    return st.tuples(st.integers(low, high), st.integers(low, high))
-
-
 @pytest.mark.parametrize("path", PATHS)
 @reusing_fixtures
 @given(
     channels=st.tuples(*[st.integers(1, 9) | st.sampled_from([16, 48])] * 2),
     groups=st.sampled_from([1, 1, 2, 5]),
-    window=st.tuples(pairs(1, 4), pairs(1, 3), pairs(1, 2), st.tuples(pairs(0, 3), pairs(0, 3))),
+    window=WINDOWS,
     spare=pairs(0, 18),
     images=st.integers(1, 3),
     last=st.booleans(),
@@ -110,26 +69,39 @@ def pairs(low, high):
 def test_a_convolution_matches_numpy(
     path, channels, groups, window, spare, images, last, pattern, threads
 ):
-    kernel, stride, dilation, padding = window
-    layer = nn.Conv2D(
-        *(groups * count for count in channels),
-        kernel,
-        stride,
-        [*padding[0], *padding[1]],
-        dilation,
-        groups,
-        data_format="NHWC" if last else "NCHW",
-    )
+    layer = convolution(*(groups * count for count in channels), window, groups, last)
     weight, bias = fill(layer, pattern, sum(spare))
-    axes = zip(kernel, dilation, padding, spare)
-    size = [max(1, (k - 1) * d + 1 - sum(sides)) + more for k, d, sides, more in axes]
-    x = normal((images, groups * channels[0], *size))
+    x = normal((images, groups * channels[0], *image_size(window, spare)))
 
     with running_on(path, threads):
-        y = values(converted(layer)(paddle.to_tensor(x.transpose(0, 2, 3, 1) if last else x)))
+        y = run_on_images(converted(layer), x, last)
 
-    expected = conv_reference(x, weight, stride, padding, dilation, groups) + bias[:, None, None]
-    assert_matches(y.transpose(0, 3, 1, 2) if last else y, expected)
+    assert_matches(y, conv_reference(x, weight, *window[1:], groups) + bias[:, None, None])
+
+
+@pytest.mark.parametrize("path", PATHS)
+@reusing_fixtures
+@given(
+    channels=st.sampled_from([2, 7, 40]),
+    copies=st.sampled_from([1, 1, 3]),
+    window=WINDOWS
+    | st.tuples(st.sampled_from([(3, 3), (5, 5), (7, 7)]), pairs(1, 2), PADDINGS, pairs(1, 1)),
+    spare=pairs(0, 40),
+    images=st.integers(1, 3),
+    threads=THREADS,
+)
+def test_a_depthwise_convolution_matches_numpy(
+    path, channels, copies, window, spare, images, threads
+):
+    layer = convolution(channels, copies * channels, window, channels)
+    weight, bias = fill(layer, 0, sum(spare))
+    x = normal((images, channels, *image_size(window, spare)))
+
+    with running_on(path, threads):
+        y = run_on_images(converted(layer), x, False)
+
+    assert layer.weight_packed.shape[0] < weight.nbytes + 128
+    assert_matches(y, conv_reference(x, weight, *window[1:], channels) + bias[:, None, None])
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -171,6 +143,7 @@ ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
     "relu6": lambda x: np.clip(x, 0, 6),
     "hardswish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    "sigmoid": expit,
     "silu": lambda x: x * expit(x),
     "gelu": lambda x: x * (1 + erf(x / np.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
@@ -182,24 +155,20 @@ ACTIVATIONS = {
 def test_an_activation_is_accurate_at_every_size_and_keeps_nan(path, name):
     sl.load_kernels()
     x = np.float32([*np.linspace(-12, 12, 2001), -1e10, 1e10, -200, 200, np.nan])[:, None]
-    arguments = {
-        "x": paddle.to_tensor(x),
-        "packed": paddle.to_tensor(packing.pack(np.ones((1, 1, 1), "float32"), 1)),
-        **{"inputs": 1, "outputs": 1, "window": [], "channels_last": True},
-        **{"epsilon": 0.0, "activation": name},
-    }
+    one = paddle.to_tensor(packing.pack(np.ones((1, 1, 1), "float32"), 1))
+    geometry = {"inputs": 1, "outputs": 1, "window": [], "channels_last": True}
 
     with running_on(path):
-        y = values(custom.run(*product.arguments(arguments)))
+        y = values(custom.run(*operators.layer(paddle.to_tensor(x), [one], geometry, [name])))
 
     np.testing.assert_allclose(y, ACTIVATIONS[name](x.astype("float64")), rtol=2e-6, atol=1e-6)
 
 
-@pytest.fixture
-def linear():
+@pytest.fixture(params=[layers.pack_weight, layers.pack_int8], ids=["float32", "int8"])
+def linear(request):
     layer = nn.Linear(48, 20)
-    fill(layer, 0.7, 0)
-    return converted(layer)
+    fill(layer, "blocks", 0)
+    return converted(layer, request.param)
 
 
 def test_a_strided_view_is_read_by_its_strides(linear):
@@ -267,7 +236,7 @@ def test_a_change_to_any_byte_of_a_packed_weight_is_found(linear, tokens):
         (lambda packed: packed[:-16], "its length is wrong"),
         (lambda packed: packed[:10], "cut short"),
         (lambda packed: np.zeros_like(packed), "no signature"),
-        (lambda packed: np.r_[packed[:8], np.uint8(2), packed[9:]], "version 2.*upgrade"),
+        (lambda packed: np.r_[packed[:8], np.uint8(3), packed[9:]], "version 3.*upgrade"),
         (lambda packed: packed.astype("float32"), "uint8 packed weight, got float32"),
         (lambda packed: packing.pack(np.ones((1, 21, 48), "float32"), 1), "of another shape"),
     ],

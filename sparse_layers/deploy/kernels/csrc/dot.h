@@ -6,10 +6,13 @@
 
 // Returns `sum` plus the dot product of each lane's quads.
 SPARSE_LAYERS_INLINE Bits dot(Bits sum, Bits x, Bits weights) {
-#if defined(SPARSE_LAYERS_AVX512)
+#if defined(SPARSE_LAYERS_VNNI)
   // With the intrinsic, GCC copies the sum to another register and back.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(weights));
   return sum;
+#elif defined(SPARSE_LAYERS_AVX512)
+  const __m512i pairs = _mm512_maddubs_epi16((__m512i)x, (__m512i)weights);
+  return sum + (Bits)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
 #elif defined(SPARSE_LAYERS_AVX2)
   const __m256i pairs = _mm256_maddubs_epi16((__m256i)x, (__m256i)weights);
   return sum + (Bits)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));

@@ -14,8 +14,11 @@ std::vector<Path> usable_paths() {
   std::vector<Path> paths;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f")) {
-    const bool vnni = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw");
-    paths.push_back({"avx512", kAvx512Float32, vnni ? kVnniInt8 : kAvx2Int8});
+    const bool has_bytes = __builtin_cpu_supports("avx512bw");
+    if (has_bytes && __builtin_cpu_supports("avx512vnni")) {
+      paths.push_back({"vnni", kAvx512Float32, kVnniInt8});
+    }
+    paths.push_back({"avx512", kAvx512Float32, has_bytes ? kAvx512Int8 : kAvx2Int8});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     paths.push_back({"avx2", kAvx2Float32, kAvx2Int8});

@@ -127,7 +127,7 @@ struct Float32Kernels {
 };
 
 extern const Float32Kernels kPortableFloat32, kAvx2Float32, kAvx512Float32;
-extern const Int8Kernels kPortableInt8, kAvx2Int8, kVnniInt8;
+extern const Int8Kernels kPortableInt8, kAvx2Int8, kAvx512Int8, kVnniInt8;
 
 struct Path {
   const char* name;

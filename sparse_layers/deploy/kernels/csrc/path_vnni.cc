@@ -5,6 +5,7 @@ namespace sparse_layers {
 namespace {
 constexpr int kWidth = 16, kAccumulators = 24;
 #define SPARSE_LAYERS_AVX512
+#define SPARSE_LAYERS_VNNI
 SPARSE_LAYERS_BEGIN_TARGET("avx512f,avx512bw,avx512vnni,fma")
 #include "common.h"
 #include "int8.h"
