@@ -216,6 +216,18 @@ def test_the_copy_can_be_copied(clone):
     assert_close(other(batch()), mlp_reference(model, batch()))
 
 
+def test_large_outputs_keep_their_values_while_others_are_freed():
+    model = sl.sparsify(nn.Linear(8, 64))
+    inputs = [paddle.randn([200 + 10 * index, 8]) for index in range(30)]
+    fast = sl.accelerate(model, inputs[0])
+
+    kept = [(fast(x), fast(-x))[0] for x in inputs]
+
+    assert choices(fast) == {"": "sparse"}
+    for x, y in zip(inputs, kept):
+        assert_close(y, values(x) @ values(model.weight) + values(model.bias))
+
+
 def test_the_report_finds_a_damaged_packed_weight():
     fast = sl.accelerate(sl.sparsify(MLP()), batch())
     fast.head.weight_packed[-1] = 77

@@ -24,7 +24,7 @@ class OwnConv(nn.Conv2D):
     """Stays dense, since it has a forward of its own."""
 
     def forward(self, x):
-        return super().forward(x)
+        return nn.Conv2D.forward(self, x)
 
 
 class Wired(nn.Layer):

@@ -3,18 +3,17 @@
 // Paddle takes each tensor from malloc, which hands large blocks back to the system. Their page
 // faults then cost a third of an int8 model's time, so freed outputs are kept for the next ones.
 
-class OutputPool {
+class OutputPool : public phi::Allocator {
  public:
   static constexpr size_t kSmallest = 1 << 15;  // malloc keeps smaller blocks itself
 
   // Returns at least `bytes` bytes, which come back here when their last owner lets go.
-  static std::shared_ptr<phi::Allocation> take(size_t bytes) {
-    static OutputPool* const pool = new OutputPool;  // never destroyed: tensors may outlive statics
-    const Block block = pool->find(bytes);
+  AllocationPtr Allocate(size_t bytes) override {
+    const Block block = find(bytes);
     return {new phi::Allocation(block.data, bytes, phi::CPUPlace()),
-            [block](phi::Allocation* used) {
+            [this, block](phi::Allocation* used) {
               delete used;
-              pool->keep(block);
+              keep(block);
             }};
   }
 
@@ -58,10 +57,12 @@ class OutputPool {
 
 // Returns a float32 tensor whose values are not set.
 Tensor new_tensor(const Shape& shape) {
-  const phi::DenseTensorMeta meta(DataType::FLOAT32, phi::make_ddim(shape));
-  const size_t bytes = phi::product(meta.dims) * sizeof(float);
-  if (bytes < OutputPool::kSmallest) {
+  static OutputPool* const pool = new OutputPool;  // never destroyed: tensors may outlive statics
+  const phi::DDim dims = phi::make_ddim(shape);
+  if (phi::product(dims) * sizeof(float) < OutputPool::kSmallest) {
     return paddle::experimental::empty(shape, DataType::FLOAT32, phi::CPUPlace());
   }
-  return Tensor(std::make_shared<phi::DenseTensor>(OutputPool::take(bytes), meta));
+  const std::shared_ptr<phi::DenseTensor> tensor = blank_tensor();
+  tensor->Resize(dims).AllocateFrom(pool, DataType::FLOAT32);
+  return Tensor(tensor);
 }

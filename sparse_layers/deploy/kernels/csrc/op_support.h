@@ -79,6 +79,12 @@ struct Geometry {
   }
 };
 
+// Returns a tensor to fill in. Only Paddle can make one: its size depends on Paddle's build flags.
+std::shared_ptr<phi::DenseTensor> blank_tensor() {
+  const Tensor made = paddle::experimental::empty({0}, DataType::FLOAT32, phi::CPUPlace());
+  return std::static_pointer_cast<phi::DenseTensor>(made.impl());
+}
+
 // Converts a tensor from oneDNN's blocked layout to the plain one, with Paddle's own kernel.
 // Paddle 3's predictor does this for its own operators, but not for custom ones.
 Tensor plain(const Tensor& tensor) {
@@ -90,7 +96,7 @@ Tensor plain(const Tensor& tensor) {
           "config.disable_mkldnn()");
   using Convert =
       void (*)(const phi::DeviceContext&, const phi::DenseTensor&, int, phi::DenseTensor*);
-  auto converted = std::make_shared<phi::DenseTensor>();
+  const auto converted = blank_tensor();
   kernel.GetVariadicKernelFn<Convert>()(*phi::DeviceContextPool::Instance().Get(phi::CPUPlace()),
                                         static_cast<const phi::DenseTensor&>(*tensor.impl()),
                                         static_cast<int>(phi::DataLayout::ANY), converted.get());
