@@ -176,7 +176,7 @@ def read_in_a_branch(m, x):
         (attention, []),
         (attention_with_its_weights, ["softmax"]),
         (softmax_over_queries, ["softmax"]),
-        (written_in_place, ["relu"]),
+        (written_in_place, ["relu"] if PADDLE_3 else []),  # 2.6 writes into a new value
         (norm_across_tokens, ["batch_norm"]),
         (broadcast_sum, ["add", "relu"]),
         (scaled_dropout, ["dropout"]),
