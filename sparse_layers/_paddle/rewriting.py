@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
 
+import paddle
 from paddle import static
-from paddle.utils import map_structure
 
 from . import custom, programs
 from .operators import Operator, framework, in_block, key_of, pir
@@ -47,7 +47,11 @@ def replace(
     block, result = programs.open_block(static.default_main_program()), old.outputs[0].live
     if not framework.in_pir_mode():
         copied = partial(_copy_if_norm_statistic, block=block)
-        given = {slot: map_structure(copied, v) for slot, v in inputs.items() if v is not None}
+        given = {
+            slot: paddle.utils.map_structure(copied, v)
+            for slot, v in inputs.items()
+            if v is not None
+        }
         index = block.ops.index(old.live)
         block._remove_op(index)
         outputs = {"Out": result}

@@ -17,7 +17,7 @@ from .._paddle import saved, traces
 from .._utils import files
 from .._utils.copying import deep_copy
 from ..model.copies import inference_copy
-from ..model.layer_types import has_packed_layers
+from ..model.layer_types import PACKED, has_packed_layers
 from ..model.weights import list_layers
 from . import onnx_models
 from .input_specs import bind_specs, named
@@ -83,7 +83,7 @@ def _rename_to_state_keys(model: nn.Layer, all_tensors: bool) -> None:
     if all_tensors or not saved.records_keys():
         for key, tensor in reversed(model.state_dict().items()):
             # Only weights, so that the longer names add fewer bytes than `drop_origins` removes.
-            if all_tensors or len(tensor.shape) > 1:
+            if all_tensors or len(tensor.shape) > 1 or key.endswith(PACKED):
                 tensor.name = key
 
 

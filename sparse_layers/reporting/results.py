@@ -262,7 +262,7 @@ def _cells(layer: LayerReport) -> dict[str, str]:
         "error": _percentage(layer.reconstruction_error),
         "int8 error": _percentage(layer.int8_error),
         "speed-up": "-" if layer.speedup is None else f"{layer.speedup:.2f}x",
-        "packed": "-" if layer.kernel else with_prefix(layer.packed_bytes, "B"),
+        "packed": with_prefix(layer.packed_bytes, "B"),
         "multiply-adds saved": "-" if saved is None else with_prefix(saved),
         "tensor cores": "-" if layer.kernel else layer.tensor_core_obstacle or fit,
         "status": _status(layer),

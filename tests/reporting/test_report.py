@@ -56,6 +56,9 @@ def test_to_dict_is_plain_json():
         "target_sparsity": None,
         "schedule": None,
         "tensor_core_obstacle": "4 inputs, not a multiple of 16",
+        "precision": None,
+        "int8_error": None,
+        "kernel_note": None,
     }
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..._paddle import saved
 from ..._utils.arrays import Array, dtype_of, is_quantised, is_weight, support_of
+from ...model.layer_types import why_convolution_dense
 from ...patterns.layout import Layout
 from ...programs.weights import weights_of
 from ..kernels import packing
@@ -59,8 +60,11 @@ def kernel_weight(names: tuple[str, ...], array: Array) -> StoredWeight | None:
     shape = (groups * outputs, inputs, stacked // groups)
     layout = Layout(shape, (1, stacked, outputs, inputs), (0, 1, 2, 3), (stacked, outputs, inputs))
     note = "packed for the sparse CPU kernels"
+    if is_quantised(matrices):  # some of whose zeros come from rounding
+        note += f", which skip {packing.share_of_zero_quads(matrices):.0%}"
+    spared = why_convolution_dense(layout, groups) if stacked > 1 else None
     return StoredWeight(
-        names, shape, dtype_of(matrices), array.nbytes, lambda: support, (layout,), None, note
+        names, shape, dtype_of(matrices), array.nbytes, lambda: support, (layout,), spared, note
     )
 
 

@@ -65,7 +65,8 @@ class Choice:
             for owner in owners:
                 layers.convert(owner, self.packed)
         check = None if self.packed is None else layers.damage
-        KernelChoice(self.entry, check, self.layout).leave_on(owners[0])
+        size = self.entry.packed_bytes if self.packed is None else self.packed.shape[0]
+        KernelChoice(replace(self.entry, packed_bytes=size), check, self.layout).leave_on(owners[0])
 
 
 def choose_by_layer(model: nn.Layer, example: Any, max_error: float | None) -> list[Choice]:
@@ -196,7 +197,9 @@ def _try_int8(
     with intercepting(by_layer, compare):
         call(model, example)
     for trial in trials.values():
-        if (trial.error or 0) > max_error:
+        if trial.error == inf:
+            trial.obstacle = "its outputs on the example are not finite"
+        elif (trial.error or 0) > max_error:
             trial.obstacle = "its int8 error is over max_error"
     return trials
 
@@ -218,7 +221,7 @@ def _choose(
         if trial.packed is not None and not trial.obstacle:
             skipped = packing.share_of_zero_quads(layers.matrices_of(layer))
             is_wasteful = choice.entry.sparsity - skipped > 0.2
-            advice = f"it skips only {skipped:.0%} of the weight; prune with Block(s, (1, 4))"
+            advice = f"{skipped:.0%} of the weight is skipped; prune with Block(s, (1, 4))"
             note = advice if is_wasteful else None
             chosen = timed(trial.packed).on_kernel(trial.packed, "int8", note)
             return replace(chosen, wastes_zeros=is_wasteful)

@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 
 from ... import _paddle
 from ..._paddle import custom
-from ..._paddle.operators import is_value
+from ..._paddle.operators import Value, is_float32, is_value, value_of
 from ..._utils.arrays import Array
 from ...model.layer_types import PACKED, layouts_of
 from . import operators, packing
@@ -35,6 +35,8 @@ class Kernel:
         """Run the sparse operator on `x` with a packed weight and an optional bias."""
         if not (_paddle.is_eager(x) or is_value(x)):
             raise TypeError(f"a sparse layer's input must be a tensor, got {type(x).__name__}")
+        if not _paddle.is_eager(x):
+            self._check_traced(value_of(x))
         if self.border:
             x = nn.functional.pad(x, **self.border)
         if _paddle.is_eager(x) and x.stop_gradient and paddle.is_grad_enabled():
@@ -43,6 +45,16 @@ class Kernel:
             x.stop_gradient = False
         operands, steps = ([packed], []) if bias is None else ([packed, bias], ["add"])
         return custom.run(*operators.layer(x, operands, self.attributes, steps))
+
+    def _check_traced(self, x: Value) -> None:
+        """Raise ValueError for an input that the operator would refuse only once it is served."""
+        inputs, axis = self.attributes["inputs"], -1 if self.attributes["channels_last"] else 1
+        has_axes = len(x.shape) == 4 if self.attributes["window"] else len(x.shape) > 0
+        if not (is_float32(x) and has_axes and x.shape[axis] in (inputs, -1)):
+            raise ValueError(
+                f"this sparse layer needs float32 with {inputs} inputs along axis {axis}, got "
+                f"{x.live.dtype} of shape {list(x.shape)}"
+            )
 
 
 class Packed(nn.Layer):

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from paddle import inference
+import paddle
 
 from ..._paddle import saved
 from ..._utils.arrays import Array
@@ -50,14 +50,14 @@ def main() -> None:
 def _warmed_up(prefix: Path, inputs: Mapping[str, Array], onednn: bool) -> Callable[[], float]:
     """Return a function that runs the program and gives the seconds, after one such run."""
     files = saved.program_file(prefix), saved.with_suffix(prefix, saved.PARAMS)
-    config = inference.Config(*map(str, files))
+    config = paddle.inference.Config(*map(str, files))
     config.disable_glog_info()
     config.set_cpu_math_library_num_threads(int(os.environ.get("OMP_NUM_THREADS") or 1))
     if onednn:
         config.enable_mkldnn()
     elif hasattr(config, "disable_mkldnn"):  # before Paddle 3, it is off unless enabled
         config.disable_mkldnn()
-    predictor = inference.create_predictor(config)
+    predictor = paddle.inference.create_predictor(config)
 
     def run() -> float:
         start = time.perf_counter()

@@ -125,7 +125,7 @@ def _with_all_convolutions(model: nn.Layer, choices: list[Choice]) -> list[Choic
     for index, choice in enumerate(choices):
         layer = named_layers[choice.places[0]].layer
         if choice.can_run and choice.packed is None and isinstance(layer, nn.Conv2D):
-            note = "the whole model is faster so"
+            note = "chosen for the whole model's speed"
             changed[index] = choice.on_kernel(layers.pack_weight(layer), "float32", note)
     return changed if any(a is not b for a, b in zip(changed, choices)) else None
 

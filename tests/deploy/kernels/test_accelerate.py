@@ -64,11 +64,11 @@ def test_a_slower_kernel_is_not_used_and_the_report_shows_both_ratios(monkeypatc
 
     report = sl.report(fast)
     assert str(report).splitlines() == [
-        "layer  shape  pattern  sparsity  speed-up  status",
-        "body   8x16   2:4         50.0%     3.00x  sparse kernel",
-        "head   16x4   2:4         50.0%     0.80x  dense: the sparse kernel is no faster",
+        "layer  shape  pattern  sparsity  speed-up  packed  status",
+        "body   8x16   2:4         50.0%     3.00x   416 B  sparse kernel",
+        "head   16x4   2:4         50.0%     0.80x   136 B  dense: the sparse kernel is no faster",
         "1 of 2 weights packed, all valid; 50.0% of 192 values are zero",
-        "768 B of weights pack to 408 B",
+        "768 B of weights pack to 552 B",
     ]
     assert [e["speedup"] for e in json.loads(json.dumps(report.to_dict()))["layers"]] == [3, 0.8]
     assert_close(fast(batch()), mlp_reference(model, batch()))

@@ -82,6 +82,56 @@ def test_a_large_change_of_the_outputs_warns():
     assert precisions(fast) == ["int8", "int8"]
 
 
+class Then(nn.Layer):
+    def __init__(self, model, step):
+        super().__init__()
+        self.model, self.step = model, step
+
+    def forward(self, x):
+        return self.step(self.model(x))
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda y: paddle.concat([y, y - 1e4]), "int8 changed the model's outputs"),
+        (lambda y: y.argsort(), "int8 changed the model's outputs"),
+        (lambda y: y[y > 0], "changed its shape"),
+    ],
+    ids=["masked logits", "labels", "detections"],
+)
+def test_the_form_of_the_outputs_does_not_hide_their_error(step, message):
+    model, x = with_an_outlier(None)
+
+    with pytest.warns(sl.SparsityWarning, match=message):
+        in_int8(Then(model, step), x, max_error=float("inf"))
+
+
+def test_an_image_of_noise_warns_and_a_smooth_one_does_not():
+    model, noise = nn.Conv2D(3, 8, 3), normal((1, 3, 40, 40))
+
+    with pytest.warns(sl.SparsityWarning, match="random noise"):
+        in_int8(model, noise)
+    assert precisions(in_int8(model, noise.cumsum(2).cumsum(3))) == ["int8"]
+
+
+def test_an_example_with_nan_says_so():
+    x = normal((4, 8))
+    x[0, 0] = np.nan
+
+    with pytest.warns(sl.SparsityWarning, match="holds NaN|the copy is dense") as caught:
+        fast = in_int8(nn.Linear(8, 8), x)
+
+    assert "holds NaN" in str(caught[0].message)
+    assert sl.report(fast).layers[0].reason == "its outputs on the example are not finite"
+
+
+def test_the_report_gives_the_size_of_the_packed_weight():
+    fast = in_int8(nn.Linear(256, 256), normal((4, 256)))
+
+    assert sl.report(fast).packed_bytes == fast.weight_packed.numpy().nbytes < 1.1 * 256 * 256
+
+
 def test_a_large_bias_does_not_hide_the_error():
     model, x = with_an_outlier(None)
     model[0].bias.set_value(np.full(32, 1e3, "float32"))
@@ -137,6 +187,7 @@ def test_the_precision_may_be_typed_loosely():
         ({"precision": "float16"}, ValueError),
         ({"precision": None}, ValueError),
         ({"max_error": -0.1}, ValueError),
+        ({"max_error": 5}, ValueError),
         ({"max_error": float("nan")}, ValueError),
         ({"max_error": None}, TypeError),
         ({"tune": "maybe"}, TypeError),

@@ -321,3 +321,84 @@ def test_onnx_has_no_place_for_the_kernels(tmp_path):
     with pytest.raises(ValueError, match="ONNX"):
         sl.export(sl.accelerate(sl.sparsify(nn.Linear(8, 8)), x), tmp_path / "net.onnx", [x])
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "spec", [InputSpec([None, 4]), InputSpec([None, 8], "float64"), InputSpec([])], ids=str
+)
+def test_a_spec_that_a_kernel_cannot_take_is_refused(spec, tmp_path):
+    fast = sl.accelerate(sl.sparsify(nn.Linear(8, 8)), paddle.randn([2, 8]))
+
+    with pytest.raises(ValueError, match="needs float32 with 8 inputs"):
+        sl.export(fast, tmp_path / "net", [spec])
+
+
+@pytest.mark.parametrize("shape", [[2, 8, 2, 2], [None, 8, None, None]])
+def test_a_window_may_overhang_by_less_than_its_stride(shape, tmp_path):
+    model = nn.Sequential(nn.Conv2D(8, 8, 1), nn.MaxPool2D(3, 2))
+    x = paddle.randn([2, 8, 2, 2])
+
+    prefix = saved(model, x, tmp_path, shape)
+
+    assert left_unfused(prefix) == []
+    assert_matches(predict(prefix, x)[0], values(model[0](x)).max((2, 3), keepdims=True))
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_an_overhanging_convolution_reads_zeros(precision, groups):
+    model = nn.Sequential(nn.Conv2D(8, 8, 1), nn.Conv2D(8, 8, 3, 2, groups=groups))
+    model, x = sl.sparsify(model, sl.Block(0.5, (1, 4))), paddle.randn([2, 8, 2, 2])
+
+    fast = sl.accelerate(model, x, precision=precision)
+
+    weight, bias = values(model[1].weight)[..., :2, :2], values(model[1].bias)
+    inputs = values(model[0](x)).reshape(2, groups, -1)
+    expected = np.einsum("ngi,goi->ngo", inputs, weight.reshape(groups, 8 // groups, -1))
+    assert sl.report(fast).layers[1].kernel == "sparse"
+    np.testing.assert_allclose(
+        values(fast(x)).reshape(2, 8), expected.reshape(2, 8) + bias, atol=0.1
+    )
+
+
+def test_a_window_that_never_fits_fails_when_served_and_not_when_saved(tmp_path):
+    fast = sl.accelerate(sl.sparsify(nn.Conv2D(8, 8, 3)), paddle.randn([1, 8, 5, 5]))
+
+    sl.export(fast, tmp_path / "net", [InputSpec([1, 8, 2, 5])])
+
+    with pytest.raises(ValueError, match="spans 3 does not fit"):
+        predict(str(tmp_path / "net"), paddle.randn([1, 8, 2, 5]))
+
+
+class FrozenBackbone(nn.Layer):
+    def __init__(self, backbone):
+        super().__init__()
+        self.backbone, self.head = backbone, nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+
+    def forward(self, x):
+        return self.head(self.backbone(x).detach())
+
+
+def test_the_trainable_part_of_a_larger_model_keeps_paddles_operators(tmp_path):
+    backbone = sl.sparsify(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.LayerNorm(8)))
+    model = FrozenBackbone(sl.accelerate(backbone, paddle.randn([2, 8])))
+
+    paddle.jit.save(model, str(tmp_path / "net"), [InputSpec([2, 8])])
+
+    assert left_unfused(str(tmp_path / "net")) == ["add", "layer_norm"]
+
+
+def test_inspect_names_packed_weights_and_spares_the_stem(tmp_path, inspect):
+    model = nn.Sequential(("stem", nn.Conv2D(3, 16, 3)), ("body", nn.Conv2D(16, 16, 1)))
+    x = paddle.randn([1, 3, 8, 8])
+    fast = sl.accelerate(sl.sparsify(model, sl.Block(0.5, (1, 4))), x, precision="int8")
+    sl.export(fast, tmp_path / "net", [x])
+
+    status, text = inspect(tmp_path / "net", "--require", "0.5", as_json=False)
+
+    stem, body = text.splitlines()[1:3]
+    assert status == 0
+    assert stem.startswith("stem.weight_packed")
+    assert "input channels" in stem
+    assert body.startswith("body.weight_packed")
+    assert "which skip 50%" in body

@@ -33,11 +33,11 @@ Shape padded(Shape mask) {
   return mask;
 }
 
-std::vector<Shape> attention_shape(const Shape& q, const Shape& k, const Shape& v,
-                                   Optional<Shape> mask, const std::vector<int>& axes, float) {
+Shape attended(const Shape& q, const Shape& k, const Shape& v, const Shape& mask,
+               const std::vector<int>& axes) {
   Shape sizes = in_order(q, axes, kQueries), shape(4);
   const Shape keys = in_order(k, axes, kKeys), rows = in_order(v, axes, kValues);
-  for (const Shape& other : {keys, rows, padded(mask ? *mask : Shape())}) {
+  for (const Shape& other : {keys, rows, padded(mask)}) {
     for (int i = 0; i < 2; ++i) {
       if (sizes[i] == 1 || (sizes[i] == kUnknown && other[i] > 1)) sizes[i] = other[i];
     }
@@ -45,7 +45,12 @@ std::vector<Shape> attention_shape(const Shape& q, const Shape& k, const Shape& 
   sizes[3] = rows[3];
   const Shape places = in_order({0, 1, 2, 3}, axes, kOutputs);
   for (int i = 0; i < 4; ++i) shape[places[i]] = sizes[i];
-  return {shape};
+  return shape;
+}
+
+std::vector<Shape> attention_shape(const Shape& q, const Shape& k, const Shape& v,
+                                   Optional<Shape> mask, const std::vector<int>& axes, float) {
+  return inferred(4, [&] { return attended(q, k, v, mask ? *mask : Shape(), axes); });
 }
 
 // Computes softmax(scale * q k^T + mask) v.
@@ -56,7 +61,7 @@ std::vector<Tensor> attention(const Tensor& given_q, const Tensor& given_k, cons
     const Tensor q = plain(given_q), k = plain(given_k), v = plain(given_v);
     const Tensor mask = given_mask ? plain(*given_mask) : Tensor();
     const Shape masks = padded(given_mask ? mask.shape() : Shape());
-    Tensor y = new_tensor(attention_shape(q.shape(), k.shape(), v.shape(), masks, axes, scale)[0]);
+    Tensor y = new_tensor(attended(q.shape(), k.shape(), v.shape(), masks, axes));
     const Shape out = in_order(y.shape(), axes, kOutputs),
                 queries = in_order(q.shape(), axes, kQueries);
     const Shape keys = in_order(k.shape(), axes, kKeys), rows = in_order(v.shape(), axes, kValues);

@@ -43,14 +43,15 @@ Tensor product(const Tensor& given, const Tensor& packed, int inputs, int output
   return y;
 }
 
-Shape product_shape(Shape x, int inputs, int outputs, const std::vector<int>& window,
-                    bool channels_last) {
+std::vector<Shape> product_shape(Shape x, int inputs, int outputs, const std::vector<int>& window,
+                                 bool channels_last) {
   // The predictor calls this at every run, when oneDNN may have moved the channels to axis 1.
   if (channels_last && x.size() > 2 && x.back() != inputs && x.back() != kUnknown &&
       x[1] == inputs) {
     std::rotate(x.begin() + 1, x.begin() + 2, x.end());
   }
-  return Geometry(x, inputs, outputs, window, channels_last).output;
+  return inferred(x.size(),
+                  [&] { return Geometry(x, inputs, outputs, window, channels_last).output; });
 }
 
 // The first operand is the packed weight, and the others belong to the steps.
@@ -68,7 +69,7 @@ std::vector<Tensor> layer(const Tensor& x, const std::vector<Tensor>& operands, 
 std::vector<Shape> layer_shape(const Shape& x, const std::vector<Shape>&, int inputs, int outputs,
                                const std::vector<int>& window, bool channels_last,
                                const std::string&, const std::vector<float>&) {
-  return {product_shape(x, inputs, outputs, window, channels_last)};
+  return product_shape(x, inputs, outputs, window, channels_last);
 }
 
 // Computes activation(norm(weight x + bias) + residual), for programs from earlier releases.
@@ -95,5 +96,5 @@ std::vector<Shape> fixed_layer_shape(const Shape& x, const Shape&, Optional<Shap
                                      Optional<Shape>, int inputs, int outputs,
                                      const std::vector<int>& window, bool channels_last, float,
                                      const std::string&) {
-  return {product_shape(x, inputs, outputs, window, channels_last)};
+  return product_shape(x, inputs, outputs, window, channels_last);
 }

@@ -1,10 +1,14 @@
 // The operators for pooling and layer normalisation. A part of operator.cc.
 
 // With an empty window, each channel's whole plane is averaged.
-std::vector<Shape> pool_shape(const Shape& x, const std::vector<int>& window) {
+Shape pooled(const Shape& x, const std::vector<int>& window) {
   require(x.size() == 4, "pooling needs an input with four axes, got shape ", x);
-  if (window.empty()) return {{x[0], x[1], 1, 1}};
-  return {Geometry(x, x[1], x[1], window, false).output};
+  if (window.empty()) return {x[0], x[1], 1, 1};
+  return Geometry(x, x[1], x[1], window, false).output;
+}
+
+std::vector<Shape> pool_shape(const Shape& x, const std::vector<int>& window) {
+  return inferred(4, [&] { return pooled(x, window); });
 }
 
 // Takes the maximum of each window of channels-first images, or else the mean of each plane.
@@ -13,7 +17,7 @@ std::vector<Tensor> pool(const Tensor& given, const std::vector<int>& window) {
     const Tensor x = plain(given);
     const float* input = values<float>(x, "input");
     const Shape shape = x.shape();
-    Tensor y = new_tensor(pool_shape(shape, window)[0]);
+    Tensor y = new_tensor(pooled(shape, window));
     if (y.numel() == 0) return y;
     if (window.empty()) {
       compute(Means{y.numel(), shape[2] * shape[3], input, y.data<float>()});

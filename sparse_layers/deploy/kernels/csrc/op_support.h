@@ -72,8 +72,9 @@ struct Geometry {
       return axis;
     }
     const int64_t padded = size + window[3] + window[4];
-    require(padded >= reach, "a kernel that spans ", reach, " does not fit an input of ", padded,
-            " with its padding");
+    // Paddle rounds towards zero, so one window may overhang by less than the stride.
+    require(padded + (size > 0 ? axis.stride : 1) > reach, "a kernel that spans ", reach,
+            " does not fit an input of ", padded, " with its padding");
     axis.out = (padded - reach) / axis.stride + 1;
     return axis;
   }
@@ -127,10 +128,13 @@ std::vector<Tensor> guarded(Job job) try {
   PADDLE_THROW(phi::errors::ResourceExhausted("no memory for the sparse kernels' buffers"));
 }
 
-// Infers an operator's output type from that of its first input.
-std::vector<DataType> float_output(DataType x) {
-  require(x == DataType::FLOAT32, "sparse kernels need a float32 input, got ", x);
-  return {x};
+// Returns the shape that `infer` gives, or unknown sizes if it refuses the inputs. An exception
+// while Paddle 3 builds a program aborts the process, so the error waits until the operator runs.
+template <typename Infer>
+std::vector<Shape> inferred(size_t axes, Infer infer) try {
+  return {infer()};
+} catch (const std::exception&) {
+  return {Shape(axes, kUnknown)};
 }
 
 // Always throws. Without a backward operator, Paddle would silently stop the gradient.

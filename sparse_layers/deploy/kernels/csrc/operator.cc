@@ -37,12 +37,12 @@ namespace {
 using Type = const DataType&;
 using Types = std::vector<DataType>;
 using Maybe = Optional<DataType>;
-Types layer_type(Type x, const Types&) { return float_output(x); }
-Types pool_type(Type x) { return float_output(x); }
-Types layer_norm_type(Type x, Type, Type) { return float_output(x); }
-Types attention_type(Type q, Type, Type, Maybe) { return float_output(q); }
-Types fixed_layer_type(Type x, Type, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe) {
-  return float_output(x);
+Types layer_type(Type, const Types&) { return {DataType::FLOAT32}; }
+Types pool_type(Type) { return {DataType::FLOAT32}; }
+Types layer_norm_type(Type, Type, Type) { return {DataType::FLOAT32}; }
+Types attention_type(Type, Type, Type, Maybe) { return {DataType::FLOAT32}; }
+Types fixed_layer_type(Type, Type, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe) {
+  return {DataType::FLOAT32};
 }
 
 }  // namespace

@@ -13,6 +13,7 @@ import paddle
 
 from ...._paddle import rewriting
 from ...._paddle.operators import is_value, key_of
+from ..operators import LAYER
 from .attention import fuse_attention
 from .graph import Graph
 from .reductions import replace_reductions
@@ -28,7 +29,9 @@ def fuse(outputs: Any) -> Any:
     readers.update(key_of(value) for value in paddle.utils.flatten(outputs) if is_value(value))
     graph = Graph(rewriting.open_operators(), readers)
     calls = fuse_steps(graph)
-    calls |= fuse_attention(graph) | replace_reductions(graph, calls)
+    dense = fuse_attention(graph) | replace_reductions(graph, calls)
+    # Our operators have no backward pass, and a larger model's other parts may still be trained.
+    calls |= {op: dense[op] for op in graph.in_line_with(LAYER) & dense.keys()}
     replaced: dict[Hashable, Any] = {}
 
     def current(value: Any) -> Any:

@@ -33,6 +33,22 @@ class Graph:
         key = op.outputs[0].key
         return self._reader.get(key) if self.readers[key] == 1 else None
 
+    def in_line_with(self, kind: str) -> set[Operator]:
+        """Return the operators before and after those of `kind`, up to a `detach` after them."""
+        found: set[Operator] = set()
+        needed: set[Hashable] = set()
+        for op in reversed(self.operators):
+            if op.kind == kind or any(value.key in needed for value in op.outputs):
+                found.add(op)
+                needed.update(value.key for value in op.operands())
+        reached: set[Hashable] = set()
+        for op in self.operators:
+            follows = any(value.key in reached for value in op.operands())
+            if op.kind == kind or (follows and not op.kind.startswith("share_data")):
+                found.add(op)
+                reached.update(value.key for value in op.outputs)
+        return found
+
     def can_merge(self, *ops: Operator) -> bool:
         """Whether `ops` can all run where the last runs: no write in place comes between them."""
         places = [self._position[op] for op in ops]
