@@ -1,5 +1,7 @@
 PYTHON ?= python3
 CLANG_FORMAT ?= clang-format-14
+# Compiling every module of every package would double the time of an install.
+INSTALL = -m pip install --quiet --no-compile
 CSRC = sparse_layers/deploy/kernels/csrc
 CORE_TESTS = -m "not slow" tests/masks tests/model tests/optimizer tests/patterns tests/schedules \
 	tests/test_layers.py tests/test_sparsify.py
@@ -45,7 +47,7 @@ lint: .venv/ready
 		-isystem "$$headers" -isystem "$$headers/third_party" -c {} -o /dev/null
 
 benchmarks: .venv/ready
-	.venv/bin/python -m pip install --quiet --editable ".[benchmarks]"
+	.venv/bin/python $(INSTALL) --editable ".[benchmarks]"
 	.venv/bin/python benchmarks/pruning.py
 	.venv/bin/python benchmarks/train_step.py
 	.venv/bin/python benchmarks/asp_pruning.py
@@ -59,13 +61,13 @@ clean:
 
 .venv/ready: setup.py
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --editable ".[cpu,safetensors,onnx,plot,examples,test,lint]"
+	.venv/bin/python $(INSTALL) --editable ".[cpu,safetensors,onnx,plot,examples,test,lint]"
 	touch $@
 
 # The GPU build falls back to the CPU where there is no GPU.
 .venv-paddle2/ready: setup.py
 	$(PYTHON) -m venv .venv-paddle2
-	.venv-paddle2/bin/python -m pip install --quiet --editable ".[gpu,safetensors,onnx,plot,test]" \
+	.venv-paddle2/bin/python $(INSTALL) --editable ".[gpu,safetensors,onnx,plot,test]" \
 		paddlepaddle-gpu==2.6.2 "paddle2onnx<2"
 	touch $@
 
@@ -73,6 +75,6 @@ clean:
 .venv-py%/ready: setup.py
 	if python$* -c "" 2> /dev/null; then python$* -m venv $(@D); \
 	else micromamba create --quiet --yes --prefix ./$(@D) --channel conda-forge python=$* pip; fi
-	$(@D)/bin/python -m pip install --quiet --editable ".[cpu,safetensors]" $(PADDLE) \
+	$(@D)/bin/python $(INSTALL) --editable ".[cpu,safetensors]" $(PADDLE) \
 		hypothesis pytest pytest-xdist scikit-learn scipy
 	touch $@

@@ -81,6 +81,8 @@ def test_a_gradient_that_a_fused_kernel_accumulates_is_masked():
 
 
 def distributed_batch():
+    if paddle.__version__.startswith("3.0."):
+        pytest.skip("Paddle 3.0 needs a launcher for a distributed input, even with a dense model")
     mesh = distributed.ProcessMesh([0], dim_names=["dp"])
     return distributed.shard_tensor(batch(), mesh, [distributed.Shard(0)])
 

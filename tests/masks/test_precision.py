@@ -23,7 +23,11 @@ from paddle import nn
 
 import sparse_layers as sl
 
-HALVES = ["float16", "bfloat16"]
+needs_views = pytest.mark.skipif(
+    not paddle.get_flags("FLAGS_use_stride_kernel")["FLAGS_use_stride_kernel"],
+    reason="a GPU zeroes with `where`, which a CPU lacks in half precision",
+)
+HALVES = [pytest.param(dtype, marks=needs_views) for dtype in ("float16", "bfloat16")]
 
 
 class Widening(nn.Linear):
@@ -115,6 +119,7 @@ def test_master_weights_hold_zeros_after_sparsify_and_each_update(dtype, order):
         train(layer, optimizer, steps=1)
 
 
+@needs_views
 def test_paddles_own_bfloat16_update_keeps_the_zeros_and_the_rest():
     layer = half_layer("bfloat16")
     optimizer = paddle.optimizer.SGD(0.1, parameters=layer.parameters())
