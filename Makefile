@@ -1,7 +1,8 @@
 PYTHON ?= python3
 CLANG_FORMAT ?= clang-format-14
-# Compiling every module of every package would double the time of an install.
+# Compiling every module would double the time of an install, so each is cached on first use.
 INSTALL = -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 CSRC = sparse_layers/deploy/kernels/csrc
 CORE_TESTS = -m "not slow" tests/masks tests/model tests/optimizer tests/patterns tests/schedules \
 	tests/test_layers.py tests/test_sparsify.py
