@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from math import ceil
 from pathlib import Path
@@ -37,14 +37,20 @@ def _prepared(crop: np.ndarray) -> np.ndarray:
     return np.pad(scaled, [(0, 0), (0, 0), (0, WIDTH - width)]).astype("float32")
 
 
+def normalised(texts: Iterable[str]) -> np.ndarray:
+    """Return the texts as they are compared: without case or spaces."""
+    return np.array([text.upper().replace(" ", "") for text in texts])
+
+
+def decoded(run: Callable[[np.ndarray], np.ndarray], lines: np.ndarray, keys: Path) -> np.ndarray:
+    """Return the normalised text that greedy CTC decoding reads in each line."""
+    characters = ["", *keys.read_text(encoding="utf-8").rstrip("\n").split("\n"), " "]
+    frames = (run(line[None])[0].argmax(-1) for line in lines)
+    return normalised("".join(characters[index] for index, _ in groupby(best)) for best in frames)
+
+
 def accuracy(
     run: Callable[[np.ndarray], np.ndarray], lines: np.ndarray, texts: list[str], keys: Path
 ) -> float:
-    """Return the share of lines that greedy CTC decoding gets right, but for case and spaces."""
-    characters = ["", *keys.read_text(encoding="utf-8").rstrip("\n").split("\n"), " "]
-    right = 0
-    for line, text in zip(lines, texts):
-        best = run(line[None])[0].argmax(-1)
-        read = "".join(characters[index] for index, _ in groupby(best))
-        right += read.upper().replace(" ", "") == text.upper().replace(" ", "")
-    return right / len(texts)
+    """Return the share of lines that are read right."""
+    return float(np.mean(decoded(run, lines, keys) == normalised(texts)))

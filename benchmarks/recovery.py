@@ -1,4 +1,4 @@
-"""What each step wins back at one overall sparsity: reordering, allocation and distillation.
+"""What each step wins back at one overall sparsity: K-FAC, reordering, allocation, distillation.
 
 Every row is scored in int8, on data that no step has seen.
 """
@@ -44,23 +44,29 @@ class Task(NamedTuple):
     sparsity: float
     calibration: list[Any]
     training: list[Any]
-    score: Callable[[nn.Layer], float]
+    answers: Callable[[nn.Layer], np.ndarray]
+    truth: np.ndarray | None
 
 
 def sentences(folder: Path) -> Task:
     data, test = distilbert.unlabelled(folder), distilbert.test_set(folder)
-    score = lambda model: distilbert.accuracy(distilbert.eager(model), test)  # noqa: E731
-    return Task(distilbert.pretrained(), "encoder", 0.7, data[:48], data[:128], score)
+
+    def answers(model: nn.Layer) -> np.ndarray:
+        return np.concatenate([distilbert.eager(model)(batch).argmax(1) for batch, _ in test])
+
+    truth = np.concatenate([labels for _, labels in test])
+    return Task(distilbert.pretrained(), "encoder", 0.7, data[:48], data[:160], answers, truth)
 
 
 def lines(model: Path, keys: Path, folder: Path) -> Task:
     others = np.random.default_rng(0).permutation(receipts.read(folder, test=False)[0])
-    data, test = np.split(others[:768], 192), receipts.read(folder, test=True)
+    data, (test, texts) = np.split(others[:768], 192), receipts.read(folder, test=True)
 
-    def score(fast: nn.Layer) -> float:
-        return receipts.accuracy(lambda x: fast(paddle.to_tensor(x)).numpy(), *test, keys)
+    def answers(network: nn.Layer) -> np.ndarray:
+        return receipts.decoded(lambda x: network(paddle.to_tensor(x)).numpy(), test, keys)
 
-    return Task(sl.load_program(model), receipts.WIDE_POINTWISE, 0.7, data[:32], data, score)
+    dense, truth = sl.load_program(model), receipts.normalised(texts)
+    return Task(dense, receipts.WIDE_POINTWISE, 0.7, data[:32], data, answers, truth)
 
 
 def images(folder: Path) -> Task:
@@ -70,31 +76,35 @@ def images(folder: Path) -> Task:
     def labels(network: nn.Layer) -> np.ndarray:
         return np.concatenate([network(paddle.to_tensor(x)).numpy().argmax(1) for x in test])
 
-    dense = labels(model)
-    return Task(model, "*", 0.5, data[:30], data, lambda fast: np.mean(labels(fast) == dense))
+    return Task(model, "*", 0.5, data[:30], data, labels, None)
 
 
 def main() -> None:
     paddle.set_grad_enabled(False)
     make = {"distilbert": sentences, "recogniser": lines, "resnet50": images}[options.model]
-    task, start = make(*options.paths), time.process_time()
+    task = make(*options.paths)
+    expected, start = task.answers(task.model), time.process_time()
     dense, data, pattern = task.model, task.calibration, sl.Block(task.sparsity, (1, 4))
 
     def show(label: str, model: nn.Layer) -> None:
         nonlocal start
         seconds = time.process_time() - start
-        score = task.score(sl.accelerate(model, data[0], precision="int8", tune=False))
-        print(f"{label}: {score:.2%}, after {seconds:.0f} s of processor time", flush=True)
+        answers = task.answers(sl.accelerate(model, data[0], precision="int8", tune=False))
+        agreement, accuracy = np.mean(answers == expected), np.mean(answers == task.truth)
+        scores = f"{accuracy:.2%} right, " * (task.truth is not None) + f"{agreement:.2%} as dense"
+        print(f"{label}: {scores}, after {seconds:.0f} s of processor time", flush=True)
         start = time.process_time()
 
-    def pruned(patterns: Any) -> nn.Layer:
-        return sl.sparsify(copy.deepcopy(dense), patterns, include=task.include, data=data)
+    def pruned(patterns: Any, method: str = "kfac") -> nn.Layer:
+        model = copy.deepcopy(dense)
+        return sl.sparsify(model, patterns, include=task.include, data=data, method=method)
 
     show("Dense", dense)
-    show("Uniform ADMM", pruned(pattern))
+    show("Uniform ADMM", pruned(pattern, "admm"))
+    show("With K-FAC", pruned(pattern))
     sl.permute_channels(dense, data[0], {task.include: pattern})
-    show("With permute_channels", pruned(pattern))
-    costs = sl.sensitivity(dense, data, pattern, include=task.include, samples=16)
+    show("And permute_channels", pruned(pattern))
+    costs = sl.sensitivity(dense, data, pattern, include=task.include, method="kfac")
     show("And allocate", model := pruned(costs.allocate(task.sparsity)))
     show("And distill", sl.distill(model, dense, task.training))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from math import prod
@@ -16,10 +16,12 @@ from .._utils.tensors import count, exceeds, nonzero, overwrite, widened
 from .._utils.warnings import warn
 from ..masks.distributed import Replicas
 from ..masks.update import CalibrationResult, MaskUpdate, kept_magnitude
-from ..methods.problem import Solver, masked
+from ..methods.problem import Fisher, Solver, masked
 from ..model.copies import inference_copy, matching_weights
+from ..model.selectors import selector_for
 from ..model.weights import Weight
 from .batches import Batch, samplings_for
+from .fisher import measure_fishers
 from .pipeline import LayerCall, SequentialPipeline
 from .samples import Sampling
 from .statistics import Statistics, refittable_biases, why_unobservable
@@ -28,9 +30,18 @@ _FALLBACK = "pruned by magnitude: "
 
 
 def calibrate(
-    model: nn.Layer, updates: dict[Weight, MaskUpdate], solver: Solver, batches: list[Batch]
+    model: nn.Layer,
+    updates: dict[Weight, MaskUpdate],
+    solver: Solver,
+    batches: list[Batch],
+    fishers: Mapping[str, Fisher] | None = None,
+    show: Callable[[float, str, str], None] | None = None,
 ) -> list[tuple[Tensor, Tensor]]:
     """Replace the magnitude-based mask updates in `updates` with calibrated ones.
+
+    Args:
+        fishers: What `measure_fishers` gave for the model, if it has been called already.
+        show: Is told of the progress, in place of a bar.
 
     Returns:
         Each bias that may be refitted, paired with its new values.
@@ -42,7 +53,8 @@ def calibrate(
     with inference_copy(model) as copied, _paddle.without_tf32():
         calibration = _Calibration(model, copied, updates, solver)
         if calibration.layers:
-            calibration.run(batches)
+            with closing(Progress("sparsify")) as progress:
+                calibration.run(batches, fishers, show or progress.show)
     if filled := [str(w) for w, update in updates.items() if _has_lost_zeros(w, update)]:
         warn(
             "calibration fills in zeros that the new masks do not cover; to keep them, use the "
@@ -76,8 +88,8 @@ class _Calibration:
         self.weights = sorted(updates, key=lambda weight: order[id(weight.tensor)])
         self.biases = refittable_biases(model, self.weights) if solver.follows_dense_model else {}
         self.layers: dict[nn.Layer, int] = {}
-        copied_weights = matching_weights(copy, model, self.weights)
-        for number, (weight, copied) in enumerate(zip(self.weights, copied_weights)):
+        self.copied_weights = matching_weights(copy, model, self.weights)
+        for number, (weight, copied) in enumerate(zip(self.weights, self.copied_weights)):
             overwrite(copied.tensor, weight.values())
             with _paddle.computing_on(weight.tensor):
                 fits = not exceeds(nonzero(weight.values()), updates[weight].mask)
@@ -89,8 +101,17 @@ class _Calibration:
             else:
                 self.layers |= dict.fromkeys(users, number)
 
-    def run(self, batches: list[Batch]) -> None:
+    def run(
+        self,
+        batches: list[Batch],
+        fishers: Mapping[str, Fisher] | None,
+        show: Callable[[float, str, str], None],
+    ) -> None:
         """Run the batches through the copy, and solve for each weight when its layer is reached."""
+        if fishers is None and self.solver.needs_fisher:
+            solved = [self.copied_weights[number] for number in self.layers.values()]
+            fishers = measure_fishers(self.copy, solved, batches, show)
+        self.fishers = [(fishers or {}).get(selector_for(w)) for w in self.copied_weights]
         originals = [(w.tensor, w.values()) for w in self.weights]
         originals += [(bias, bias) for bias in self.biases.values()]
         dense = {
@@ -101,11 +122,11 @@ class _Calibration:
         )
         total = len(pipeline.open)
         samplings = samplings_for(batches)
-        with closing(pipeline), closing(Progress("sparsify")) as progress:
+        with closing(pipeline):
             while pipeline.open and (found := self._collect(pipeline.next_calls(), samplings)):
                 number, done = found[0], total - len(pipeline.open)
                 name = self.weights[number].main_use.owner.name
-                progress.show(done / total, f"{done}/{total} weights", name)
+                show(done / total, f"{done}/{total} weights", name)
                 if pipeline.runs_repeatedly(number):
                     found = self._collect(pipeline.all_calls(number), samplings) or found
                 with _paddle.computing_on(self.weights[number].tensor):
@@ -137,7 +158,8 @@ class _Calibration:
             weight = self.weights[pruned.target]
             with _paddle.computing_on(weight.tensor):
                 if found is None or pruned.target < found[0]:
-                    found = pruned.target, Statistics(weight, self.biases.get(weight))
+                    fisher = self.fishers[pruned.target]
+                    found = pruned.target, Statistics(weight, self.biases.get(weight), fisher)
                 if pruned.target == found[0]:
                     dense_x = dense.x if dense and self.solver.follows_dense_model else None
                     found[1].add(pruned.layer, pruned.x, dense_x, samplings[pruned.batch])

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from paddle import Tensor, nn
 
 from .. import _paddle
 from .._utils.tensors import count, is_finite, widened
-from ..methods.problem import Problem, Solution, to_columns, to_stack
+from ..methods.problem import Fisher, Problem, Solution, to_columns, to_stack
 from ..model.layer_types import is_embedding, layouts_of
 from ..model.weights import Weight, list_layers
 from ..patterns import Pattern
@@ -34,11 +35,13 @@ class Statistics:
 
     Attributes:
         bias: The bias that is refitted with the weight, or None.
+        fisher: How the layer's errors are weighed, or None for all alike.
     """
 
-    def __init__(self, weight: Weight, bias: Tensor | None) -> None:
+    def __init__(self, weight: Weight, bias: Tensor | None, fisher: Fisher | None) -> None:
         assert weight.main_use.layout is not None
         self.weight, self.bias, self._layout = weight, bias, weight.main_use.layout
+        self.fisher = fisher
         self._taps = self._layout.stack[0] // groups_of(weight.main_use.owner.layer)
         self._moments, self._fits_inputs = Moments(self._matrices(weight.values())), True
 
@@ -73,7 +76,8 @@ class Statistics:
     def problem(self, pattern: Pattern) -> Problem:
         """Return the task of pruning the weight, with its present values, to `pattern`."""
         self._moments.weight = self._matrices(self.weight.values())
-        return self._moments.problem(pattern, self._taps, centred=self.bias is not None)
+        plain = self._moments.problem(pattern, self._taps, centred=self.bias is not None)
+        return replace(plain, fisher=self.fisher)
 
     def solve(self, pattern: Pattern, solver: Callable[[Problem], Solution]) -> Fit | None:
         """Return the weight pruned to `pattern`, or None if the statistics are singular."""

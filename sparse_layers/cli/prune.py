@@ -12,10 +12,9 @@ from .._paddle.graphs import Input
 from .._utils.arguments import as_keyword
 from .._utils.arrays import Array
 from .._utils.warnings import warn
-from ..compression.outputs import counted
 from ..deploy.kernels import accelerate, load_kernels
 from ..deploy.kernels.checking import output_error
-from ..model.examples import outputs_on
+from ..model.examples import counted, outputs_on
 from ..patterns import EXISTING, NM, Block, is_existing
 from ..programs.loading import load_program
 from ..pruning import sparsify

@@ -17,7 +17,7 @@ class Candidate:
     """One model that `compress` judged.
 
     Attributes:
-        name: "dense", "dense int8", or "trial" and a number.
+        name: "dense", "dense int8", or "trial" and a number, perhaps with ", distilled".
         sparsity: The share of zeros in the weights that could be pruned.
         score: Its score by the metric.
         holds: Whether that is within `max_drop` of the dense model's.

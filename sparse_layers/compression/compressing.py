@@ -18,27 +18,25 @@ from .._utils.copying import deep_copy
 from .._utils.warnings import SparsityWarning, warn
 from ..calibration.batches import read_batches
 from ..calibration.padding import TokenMask
+from ..calibration.splitting import hold_out, shuffled
 from ..deploy.kernels import accelerate, load_kernels
 from ..deploy.kernels.accelerating import check_on_cpu, is_int8
 from ..model.copies import inference_copy, matching_weights, unwrapped
 from ..model.examples import call
 from ..model.plan import make_plan
 from ..model.selectors import Selectors, selector_for
-from ..model.weights import list_layers
-from ..patterns import EXISTING, Block, Unstructured
+from ..model.weights import list_layers, list_weights
+from ..patterns import Block, Unstructured
 from ..permutation import permute_channels
-from ..pruning import sparsify
 from ..reporting import report
 from .candidates import Compression
 from .clock import Clock, OutOfTime
 from .contest import Contest
-from .distilling import masks_for
 from .judging import Judge, Metric, checked_metric
 from .levels import Levels
 from .search import Search, sparsity_of
-from .splitting import hold_out, shuffled
 
-_JUDGED_SHARE, _FOR_JUDGING = 0.25, 0.03  # of the data, and of the time for the dense model's pass
+_JUDGED_SHARE, _FOR_JUDGING = 0.25, 0.04  # of the data, and of the time for the dense model's pass
 _FEWEST_BATCHES = 3
 _FEWEST_CHANGES = 5  # that the allowed drop should stand for
 
@@ -58,9 +56,9 @@ def compress(
 ) -> Compression:
     """Find the fastest model whose score is within `max_drop` of this one's. `model` is unchanged.
 
-    It measures what each layer's sparsity costs the outputs and saves in time. Then it prunes,
-    distils and accelerates a few candidates, and scores each. The result is only checked on inputs
-    like `data`.
+    It measures what each layer's sparsity costs the outputs and saves in time. Then it prunes
+    and accelerates a few candidates, scores each, and distils one that narrowly fails. The result
+    is only checked on inputs like `data`.
 
     Args:
         model: A float32 model on the CPU.
@@ -94,7 +92,7 @@ def compress(
     metric, int8 = checked_metric(metric), is_int8(precision)
     max_drop, seconds = _checked_limits(max_drop, minutes, is_share=not callable(metric))
     pattern = Block(0.5, (1, 4)) if int8 else Unstructured(0.5)
-    plan = make_plan(list_layers(model), pattern, include, exclude, ())
+    plan = make_plan(layers := list_layers(model), pattern, include, exclude, ())
     check_on_cpu(model)
     load_kernels()
     with ExitStack() as stack:
@@ -113,7 +111,7 @@ def compress(
             call(dense, example)
         copy = deep_copy(dense)
         weights = matching_weights(copy, model, (w for _, group in plan.groups for w in group))
-        masks = masks_for(copy, model)
+        masked = matching_weights(copy, model, (w for w in list_weights(layers) if w.binding))
         judge = Judge(metric, dense, clock.at_most(_FOR_JUDGING * seconds, judged))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         contest = Contest(judge, max_drop, example, folder, clock.progress)
@@ -129,25 +127,22 @@ def compress(
             judging = clock.elapsed - judging
         # Room for the last candidate's check, and for timing all of them.
         clock.limit -= judging + min(0.2 * seconds, 15 + judging)
-        search = Search(copy, weights, masks, entries, Levels(pattern), contest, clock)
+        search = Search(copy, weights, masked, entries, Levels(pattern), contest, clock)
         with suppress(OutOfTime):
             clock.tick(0, "reordering channels")
-            if isinstance(pattern, Block) and not masks:
+            if isinstance(pattern, Block) and not masked:
                 with suppress(ValueError, RuntimeError):  # it needs a model that can be traced
                     permute_channels(copy, example, {selector_for(w): pattern for w in weights})
-            search.run(batches, 1.0 if metric == "cosine" else 0.8, judging)
-        best = contest.finish(models | dict(filter(None, [search.winner])))
+            search.run(batches, 1.0 if metric == "cosine" else 0.6)
+        best = contest.finish(models | {trial.name: trial.fast for trial in search.held})
 
-    if search.winner and best.name == search.winner[0]:
-        fast, sparse = search.winner[1], copy
-        patterns: dict[Any, Any] = {**dict.fromkeys(masks, EXISTING), **search.patterns}
-        if patterns:
-            sparsify(sparse, {selector_for(weight): own for weight, own in patterns.items()})
+    if winner := next((trial for trial in search.held if trial.name == best.name), None):
+        fast, sparse = winner.fast, winner.sparse
     else:
         fast, sparse = models[best.name], _paddle.untraced_copy(unwrapped(model), deep_copy)
         sparse.eval()
     notes = [f"the score is {judge.basis}, and may drop by {max_drop:g}", contest.timing_note]
-    for problem in _problems(search, judge, max_drop, is_sparse=sparse is copy):
+    for problem in _problems(search, judge, max_drop, bool(winner and winner.is_pruned)):
         warn(problem)
         notes.append(problem)
     return Compression(fast, sparse, tuple(contest.candidates), best, tuple(notes))
@@ -165,7 +160,7 @@ def _checked_limits(max_drop: object, minutes: object, is_share: bool) -> tuple[
 
 
 def _problems(search: Search, judge: Judge, max_drop: float, is_sparse: bool) -> Iterator[str]:
-    if not (is_sparse and search.patterns):
+    if not is_sparse:
         if search.ran_out:
             yield "the time ran out before a sparse model held, so the result is not pruned"
         else:

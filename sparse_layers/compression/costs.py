@@ -12,14 +12,16 @@ from paddle import Tensor, nn
 
 from .._utils.tensors import overwrite
 from ..calibration.batches import Batch, samplings_for
-from ..calibration.statistics import Fit, Statistics, refittable_biases, why_unobservable
+from ..calibration.outputs import Reference
+from ..calibration.statistics import Statistics, refittable_biases, why_unobservable
 from ..methods.admm import admm_sweep
+from ..methods.problem import Fisher
 from ..model.examples import call, tensors_in
 from ..model.interception import intercepting
+from ..model.selectors import selector_for
 from ..model.weights import Weight
 from .clock import Clock
 from .levels import Levels
-from .outputs import Reference
 
 _MEASURABLE_ERROR = 1e-4
 
@@ -44,12 +46,20 @@ class Curve:
 
 
 def collect_statistics(
-    model: nn.Layer, weights: list[Weight], batches: Sequence[Batch], clock: Clock, seconds: float
+    model: nn.Layer,
+    weights: list[Weight],
+    fishers: Mapping[str, Fisher],
+    batches: Sequence[Batch],
+    clock: Clock,
 ) -> tuple[dict[Weight, Statistics], dict[Weight, str]]:
     """Return each weight's statistics, from one pass, or the reason why it has none."""
     reasons = {weight: reason for weight in weights if (reason := why_unobservable(weight))}
     biases = refittable_biases(model, weights)
-    found = {w: Statistics(w, biases.get(w)) for w in weights if w not in reasons}
+    found = {
+        weight: Statistics(weight, biases.get(weight), fishers.get(selector_for(weight)))
+        for weight in weights
+        if weight not in reasons
+    }
     by_layer = {use.owner.layer: found[w] for w in found for use in w.uses if use.layout}
 
     def observe(layer: nn.Layer, args: Any, kwargs: Any, forward: Callable[[], Any]) -> Any:
@@ -57,7 +67,7 @@ def collect_statistics(
         return forward()
 
     with intercepting(by_layer, observe):
-        for batch, sampling in clock.at_most(seconds, zip(batches, samplings_for(batches))):
+        for batch, sampling in zip(batches, samplings_for(batches)):
             clock.tick(sampling.seed / len(batches), "collecting statistics")
             call(model, batch.inputs)
     reasons |= {weight: reason for weight in found if (reason := found[weight].finish())}
@@ -74,15 +84,15 @@ def measure_curves(
     """Prune each weight on its own to a few sparsities, and compare the model's outputs."""
     curves, patterns = {}, list(map(levels.pattern, levels.measured))
     for index, (weight, own) in enumerate(statistics.items()):
-        errors, gains = [], []
-        for solution in admm_sweep(own.problem(patterns[0]), patterns):
+        errors, gains, problem = [], [], own.problem(patterns[0])
+        for solution in admm_sweep(problem, patterns):
             clock.tick(index / len(statistics), "measuring layers", weight.main_use.owner.name)
             fit = own.fit_of(solution)
-            errors.append(fit.error if fit else 1.0)
-            if fit and fit.error > _MEASURABLE_ERROR:
-                with restoring(tensors_of([own])):
-                    apply_fit(own, fit)
-                    gains.append(min(reference.distance_of(model) / fit.error**2, 1e20))
+            errors.append(problem.error(solution.weight) if fit else 1.0)
+            if fit and errors[-1] > _MEASURABLE_ERROR:
+                with _with_values([(weight.tensor, fit.values), (own.bias, fit.bias)]):
+                    distance = reference.distance_of(model, power=0.5)
+                gains.append(min(distance / errors[-1] ** 2, 1e20))
         # One measurement is noisy, so all of a layer's share one gain.
         seen = [gain for gain in gains if gain > 0]
         gain = float(np.exp(np.mean(np.log(seen)))) if seen else 0.0
@@ -90,21 +100,12 @@ def measure_curves(
     return curves
 
 
-def apply_fit(statistics: Statistics, fit: Fit) -> None:
-    overwrite(statistics.weight.tensor, fit.values)
-    if fit.bias is not None:
-        overwrite(statistics.bias, fit.bias)
-
-
-def tensors_of(statistics: Iterable[Statistics]) -> list[Tensor]:
-    """Return the weights and biases that solving from these statistics changes."""
-    return [t for each in statistics for t in (each.weight.tensor, each.bias) if t is not None]
-
-
 @contextmanager
-def restoring(tensors: Iterable[Tensor]) -> Iterator[ExitStack]:
-    """Restore the tensors' values after the block, unless it calls `pop_all` on the stack."""
+def _with_values(changes: Iterable[tuple[Tensor | None, Tensor | None]]) -> Iterator[None]:
+    """Inside the block, each tensor that is given holds other values."""
     with ExitStack() as stack:
-        for tensor in tensors:
-            stack.callback(overwrite, tensor, tensor.detach().clone())
-        yield stack
+        for tensor, values in changes:
+            if tensor is not None and values is not None:
+                stack.callback(overwrite, tensor, tensor.detach().clone())
+                overwrite(tensor, values)
+        yield

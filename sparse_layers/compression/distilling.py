@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
@@ -12,20 +12,20 @@ from .._utils.arguments import checked_int
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import FLOAT_DTYPES, nonzero, overwrite, widened
 from .._utils.warnings import warn
-from ..calibration.batches import read_batches
+from ..calibration.batches import Batch, read_batches
+from ..calibration.outputs import outputs_of, reference_for
 from ..calibration.padding import TokenMask
+from ..calibration.splitting import first_samples, hold_out
 from ..masks.distributed import Replicas
 from ..model.copies import inference_copy, matching_weights, unwrapped
 from ..model.weights import Weight, list_layers, list_weights
 from ..optimizer import copy_to_master_weights
 from .clock import Clock
-from .outputs import outputs_of, reference_for
-from .splitting import first_samples, hold_out
 from .training import Distillation
 
 Model = TypeVar("Model", bound=nn.Layer)
 
-HELD_OUT_SHARE, HELD_OUT_SAMPLES = 0.15, 128
+_HELD_OUT_SHARE, _HELD_OUT_SAMPLES = 0.15, 128
 
 
 def distill(
@@ -70,20 +70,29 @@ def distill(
         )
     if unwrapped(teacher) is unwrapped(model):
         raise ValueError("sparsify works in place, so copy.deepcopy the teacher before pruning")
-    batches, held_out = hold_out(read_batches(data, model, token_mask), HELD_OUT_SHARE)
-    held_out = first_samples(held_out, HELD_OUT_SAMPLES)
+    batches = read_batches(data, model, token_mask)
+    with closing(Clock("distill")) as clock:
+        is_better = distill_within(model, teacher, batches, epochs, clock)
+    if not is_better:
+        warn("distill could not improve the model on held-out data, and left it; try more data")
+    return model
+
+
+def distill_within(
+    model: nn.Layer, teacher: nn.Layer, data: Sequence[Batch], epochs: int, clock: Clock
+) -> bool:
+    """Distil for `epochs` or the time left. Return False if the model differs and did not gain."""
+    batches, held_out = hold_out(data, _HELD_OUT_SHARE)
+    held_out = first_samples(held_out, _HELD_OUT_SAMPLES)
     with inference_copy(teacher) as dense:
         expected = outputs_of(dense, held_out[0])
     with inference_copy(model) as student:
         _check_alike(outputs_of(student, held_out[0]), expected)
         starts = [parameter.detach().clone() for parameter in student.parameters()]
         run = Distillation(
-            student, dense, masks_for(student, model), batches, reference_for(dense, held_out)
+            student, dense, _masks_for(student, model), batches, reference_for(dense, held_out)
         )
-        with closing(Clock("distill")) as clock:
-            before, after = run.run(epochs, clock)
-    if not after < before and before > 0:
-        warn("distill could not improve the model on held-out data, and left it; try more data")
+        before, after = run.run(epochs, clock)
     replicas, changed = Replicas(), []
     for tensor, start, end in zip(model.parameters(), starts, student.parameters()):
         end = replicas.agreed(tensor, end.detach())
@@ -95,10 +104,10 @@ def distill(
         for tensor, values in changed:
             overwrite(tensor, values)
         copy_to_master_weights([tensor for tensor, _ in changed])
-    return model
+    return after < before or before == 0
 
 
-def masks_for(copy: nn.Layer, model: nn.Layer) -> dict[Weight, Tensor]:
+def _masks_for(copy: nn.Layer, model: nn.Layer) -> dict[Weight, Tensor]:
     """Return the masks of `model` by the matching weights of its copy."""
     masks = {w: w.binding.mask for w in list_weights(list_layers(model)) if w.binding}
     pairs = zip(matching_weights(copy, model, masks), masks.values())

@@ -9,29 +9,10 @@ import numpy as np
 
 from ..model.weights import Weight
 from .allocation import Option, upgrades
-from .costs import Curve
-from .kernel_times import KernelTimer
-from .levels import Levels
 
-_TIMED = (0.3, 0.6, 0.9)
-_FIRST_SPARSITY = 0.45  # the first trial saves as much time as this would in every layer
+_FIRST_SPARSITY = 0.55  # the first trial saves as much time as this would in every layer
 _SMALLEST_GAIN = 0.015  # of the time; a smaller step is not worth a trial
 _LARGEST_GROWTH = 5  # of the cost from one trial to the next
-
-
-def options_for(
-    weight: Weight, curve: Curve, int8_error: float | None, levels: Levels, timer: KernelTimer
-) -> list[Option]:
-    """Return a weight's options, whose savings are seconds. Without an error, none is int8."""
-    is_int8 = int8_error is not None
-    dense, unpruned, *pruned = timer.times(weight, [None, *map(levels.pattern, _TIMED)], is_int8)
-    slope, intercept = np.polyfit(_TIMED, pruned, 1)
-    rounding = curve.gain * (int8_error or 0) ** 2
-    return [Option(0, dense - unpruned, rounding, True)] * is_int8 + [
-        Option(s, dense - intercept - slope * s, rounding + curve.cost(s), is_int8)
-        for s in levels.offered
-        if s >= (_TIMED[0] if is_int8 else 0.5) and slope < 0
-    ]
 
 
 class Frontier:

@@ -14,7 +14,8 @@ from .._utils.arguments import as_keyword
 from .._utils.arrays import Array
 from .._utils.tensors import to_array
 from ..calibration.batches import Batch
-from .outputs import counted, outputs_of
+from ..calibration.outputs import outputs_of
+from ..model.examples import counted
 
 Metric = Union[str, Callable[[nn.Layer], Any]]
 NAMES = ("cosine", "argmax")

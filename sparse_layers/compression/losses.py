@@ -11,11 +11,11 @@ from paddle import Tensor, nn
 
 from .._utils.tensors import FLOAT_DTYPES, widened
 from ..calibration.batches import Batch
+from ..calibration.outputs import Divergence, outputs_of, without_padding
 from ..model.examples import tensors_in
 from ..model.inputs import channel_axis
 from ..model.interception import intercepting
 from ..model.weights import list_layers
-from .outputs import Divergence, outputs_of, without_padding
 
 
 class Losses:

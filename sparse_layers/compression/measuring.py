@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import closing
-from math import inf, prod
+from math import prod
 from typing import Any
 
 from paddle import nn
 
 from .. import _paddle
-from .._utils.arguments import checked_int
+from .._utils.arguments import as_keyword, checked_int
 from .._utils.tables import listed
 from .._utils.warnings import warn
 from ..calibration.batches import read_batches
+from ..calibration.fisher import measure_fishers
+from ..calibration.outputs import reference_for
 from ..calibration.padding import TokenMask
+from ..calibration.splitting import first_samples, shuffled
 from ..model.copies import inference_copy, matching_weights
 from ..model.plan import make_plan, nothing_to_prune
 from ..model.selectors import Selectors, selector_for
@@ -23,9 +26,7 @@ from ..patterns import PatternLike, as_pattern
 from .clock import Clock
 from .costs import collect_statistics, measure_curves
 from .levels import Levels
-from .outputs import reference_for
 from .sensitivities import LayerCost, Sensitivity
-from .splitting import first_samples, shuffled
 
 
 def sensitivity(
@@ -36,6 +37,7 @@ def sensitivity(
     include: Selectors | None = None,
     exclude: Selectors = (),
     force: Selectors = (),
+    method: str = "admm",
     samples: int = 32,
     token_mask: TokenMask = None,
 ) -> Sensitivity:
@@ -51,6 +53,7 @@ def sensitivity(
         include: Measure only these layers.
         exclude: Do not measure these.
         force: Measure these although they are left dense by default.
+        method: The method that you will prune with, `"admm"` or `"kfac"`.
         samples: How many samples the outputs are compared on, rounded up to whole batches.
         token_mask: Which tokens are real, as for `sparsify`.
 
@@ -68,13 +71,18 @@ def sensitivity(
     levels = Levels(pattern := as_pattern(pattern))
     if (samples := checked_int(samples, "samples")) < 1:
         raise ValueError(f"samples must be at least 1, got {samples}")
+    if as_keyword(method) not in ("admm", "kfac"):
+        raise ValueError(f'method must be "admm" or "kfac", got {method!r}')
     plan = make_plan(list_layers(model), pattern, include, exclude, force)
     batches = read_batches(data, model, token_mask)
     with inference_copy(model) as copy, _paddle.without_tf32():
         planned = [weight for _, group in plan.groups for weight in group]
         originals = dict(zip(matching_weights(copy, model, planned), planned))
         with closing(Clock("sensitivity")) as clock:
-            statistics, reasons = collect_statistics(copy, list(originals), batches, clock, inf)
+            weights, fishers = list(originals), {}
+            if as_keyword(method) == "kfac":
+                fishers = measure_fishers(copy, weights, batches, clock.tick)
+            statistics, reasons = collect_statistics(copy, weights, fishers, batches, clock)
             reference = reference_for(copy, first_samples(shuffled(batches), samples))
             curves = measure_curves(copy, statistics, levels, reference, clock)
     if not curves:

@@ -37,8 +37,8 @@ class LayerCost:
     def cost(self, sparsity: float) -> float:
         """Return the divergence of the model's outputs with this weight alone so sparse.
 
-        That is the KL divergence for probabilities, and otherwise the mean squared error as a share
-        of the outputs' variance.
+        That is their mean squared error as a share of their variance. For probabilities, it is
+        taken on the logarithms of the five likeliest.
         """
         return self._curve.cost(sparsity)
 

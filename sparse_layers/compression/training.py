@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, dropwhile
 from math import inf
@@ -14,22 +14,22 @@ from paddle import Tensor, nn
 
 from .._utils.tensors import nonzero, overwrite
 from ..calibration.batches import Batch
+from ..calibration.outputs import Reference, outputs_of, without_padding
 from ..calibration.samples import groups_of, is_plain
+from ..calibration.splitting import first_samples, shuffled
 from ..calibration.statistics import refittable_biases
+from ..model.backward import ready_for_backward
 from ..model.inputs import InputMoments, measure_inputs
 from ..model.interception import intercepting
 from ..model.weights import Weight, list_layers, list_weights
 from . import adjustments
 from .clock import Clock
 from .losses import Losses
-from .outputs import Reference, outputs_of, without_padding
-from .splitting import first_samples, shuffled
 
 # Calibrated weights are near an optimum, and Adam's noise undoes that at rates a few times higher.
 _LOWEST_RATE = 0.005
 _RATE_FACTOR, _RATE_TRIALS = 4, 5
 _SCALE_SAMPLES = 16
-_RECURRENT = (nn.LSTM, nn.GRU, nn.SimpleRNN)
 _WARM_UP = 0.05
 _CHECKS = (0.15, 0.4, 0.7, 1.0)  # shares of the run
 _DIVERGED = 1.5  # times the loss at the start
@@ -63,8 +63,8 @@ class Distillation:
         starts = [list(map(float, self._losses(batch))) for batch in scaling]
         self._start = [sum(terms) / len(starts) or 1 for terms in zip(*starts)]
 
-    def run(self, epochs: int, clock: Clock, seconds: float = inf) -> tuple[float, float]:
-        """Train for `epochs` or `seconds`, and leave the student at its best held-out loss.
+    def run(self, epochs: int, clock: Clock) -> tuple[float, float]:
+        """Train for `epochs` or the time left, and leave the student at its best held-out loss.
 
         Returns:
             That loss before and after.
@@ -72,9 +72,10 @@ class Distillation:
         called = clock.elapsed
         best, kept = (before := self._reference.distance_of(self._student)), None
         checking = clock.elapsed - called
+        clock.tick(0, "distilling")
         optimizer, rate, checks = self._new_optimizer(), self._first_rate(), list(_CHECKS)
         total, start, share = epochs * len(self._batches), clock.elapsed, 0.0
-        seconds = max(called + seconds - start - checking, 1e-3)  # the last check comes after it
+        seconds = max(clock.left - checking, 1e-3)  # the last check comes after it
         order = chain.from_iterable(shuffled(self._batches, epoch) for epoch in range(epochs))
         for step, batch in enumerate(order, 1):
             clock.progress.show(share, "distilling", f"held-out loss {best:.3g}")
@@ -119,7 +120,7 @@ class Distillation:
         return max(_LOWEST_RATE, step / _RATE_FACTOR**2)
 
     def _backward(self, batch: Batch) -> None:
-        with _ready_for_backward(self._student), self._adjusted(with_gradients=True):
+        with ready_for_backward(self._student), self._adjusted(with_gradients=True):
             # The logarithm keeps one unusual batch from swamping the others.
             terms = zip(self._losses(batch, with_gradients=True), self._start)
             loss = paddle.add_n([(term / start).log1p() for term, start in terms])
@@ -179,20 +180,3 @@ def _adjustments_for(
     biases = refittable_biases(model, list(masks))
     found = (adjustments.for_weight(w, masks[w], biases.get(w), moments[w]) for w in masks)
     return list(chain.from_iterable(found))
-
-
-@contextmanager
-def _ready_for_backward(model: nn.Layer) -> Iterator[None]:
-    """Inside the block, an eval-mode model passes gradients back, and keeps none of its own."""
-    with ExitStack() as stack:
-        recurrent = [s for s in model.sublayers(include_self=True) if isinstance(s, _RECURRENT)]
-        # These have a backward pass only in train mode, and only if their weights get gradients.
-        for layer in recurrent:
-            stack.callback(vars(layer).update, training=False, dropout=layer.dropout)
-            stack.callback(layer.clear_gradients)
-            vars(layer).update(training=True, dropout=0.0)
-        needed = {id(parameter) for layer in recurrent for parameter in layer.parameters()}
-        for parameter in model.parameters():
-            stack.callback(setattr, parameter, "stop_gradient", parameter.stop_gradient)
-            parameter.stop_gradient = id(parameter) not in needed
-        yield

@@ -23,10 +23,11 @@ MethodLike = Union[str, ScoreFunction, None]
 # Takes a Parameter and the values to score for it; returns finite scores of the same shape.
 Method = Callable[[Tensor, Tensor], Tensor]
 
-_SOLVERS = {
+SOLVERS = {
     "wanda": Solver(wanda),
     "sparsegpt": Solver(sparsegpt),
     "admm": Solver(admm, follows_dense_model=True),
+    "kfac": Solver(admm, follows_dense_model=True, needs_fisher=True),
 }
 
 
@@ -40,7 +41,7 @@ def solver_for(method: object, has_data: bool) -> Solver | None:
     With data, the default is ADMM. Raise if needed data is missing, and warn if data is unused.
     """
     name = "admm" if method is None and has_data else as_keyword(method)
-    solver = _SOLVERS.get(name) if isinstance(name, str) else None
+    solver = SOLVERS.get(name) if isinstance(name, str) else None
     if solver and not has_data:
         raise ValueError(f'method="{name}" needs data=, a few batches of the model\'s inputs')
     if has_data and not solver:
@@ -59,7 +60,7 @@ def as_method(method: object) -> Method:
             parameter, _checked_scores(_call_score_function(method, parameter, values), values)
         )
     error = ValueError if isinstance(method, str) else TypeError
-    names = ", ".join(f'"{name}"' for name in ("magnitude", *_SOLVERS))
+    names = ", ".join(f'"{name}"' for name in ("magnitude", *SOLVERS))
     raise error(f"method must be {names} or a function from a weight to scores, got {method!r}")
 
 

@@ -2,6 +2,9 @@
 
 A dense iterate fits the outputs, a sparse one is its projection on the pattern, and a growing
 penalty pulls the two together. Unlike in SparseGPT, any weight can compensate for any other.
+
+Given the Fisher matrix of the layer's outputs, it minimises the error in the model's outputs
+instead, in the K-FAC approximation: the curvature is that matrix times the inputs' second moment.
 """
 
 from __future__ import annotations
@@ -9,15 +12,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from ..patterns import Pattern
-from .problem import Problem, Solution, damped, inverse_factor, masked
+from .problem import Fisher, Problem, Solution, damped, eigen, inverse_factor, masked
 
 # With smaller penalties the mask changes at random, and with larger ones it stops changing.
 _PENALTIES = [0.1 * 1.5**stage for stage in range(5)]
 _STEPS = 10  # for each penalty; a new penalty costs a matrix inverse
+_KFAC_PENALTIES = np.geomspace(0.1, 0.6, 20).tolist()  # one step each, since a new one is free
 _REFINING_STEPS = 5
 _SWEEP_PENALTY, _SWEEP_STEPS, _SWEEP_REFINING_STEPS = 0.25, 4, 2
 # Damping pulls towards the dense weights. It grows when there are few samples for each column.
@@ -28,20 +33,25 @@ _ENERGY_FLOOR = 1e-3
 
 def admm(problem: Problem) -> Solution:
     """Return the mask and the refitted weight that ADMM finds for one layer."""
-    state = _Iterates(problem)
-    for penalty in _PENALTIES:
+    state = _iterates_for(problem)
+    penalties, steps = (_KFAC_PENALTIES, 1) if problem.fisher else (_PENALTIES, _STEPS)
+    for penalty in penalties:
         state.set_penalty(penalty)
-        state.advance(problem, _STEPS)
+        state.advance(problem, steps)
     return state.solution(_REFINING_STEPS)
 
 
 def admm_sweep(problem: Problem, patterns: Sequence[Pattern]) -> Iterator[Solution]:
     """Yield a rough solution for each of these ever sparser patterns, from one matrix inverse."""
-    state = _Iterates(problem)
+    state = _iterates_for(problem)
     state.set_penalty(_SWEEP_PENALTY)
     for pattern in patterns:
         state.advance(replace(problem, pattern=pattern), _SWEEP_STEPS)
         yield state.solution(_SWEEP_REFINING_STEPS)
+
+
+def _iterates_for(problem: Problem) -> _Iterates:
+    return _KroneckerIterates(problem, problem.fisher) if problem.fisher else _Iterates(problem)
 
 
 class _Iterates:
@@ -63,43 +73,73 @@ class _Iterates:
         self.multiplier, self.penalty = paddle.zeros_like(self.sparse), 1.0
 
     def set_penalty(self, penalty: float) -> None:
-        factor = inverse_factor(damped(self.hessian, penalty))
-        inverse = paddle.matmul(factor, factor, transpose_x=True)
-        self.constant_term, self.inverse = self.target @ inverse, penalty * inverse
+        self._prepare(penalty)
         self.multiplier *= self.penalty / penalty
         self.penalty = penalty
 
     def advance(self, problem: Problem, steps: int) -> None:
         for _ in range(steps):
-            proposal = (self.sparse - self.multiplier) @ self.inverse
-            proposal.add_(self.constant_term).add_(self.multiplier)
+            proposal = self._fitted_near(self.sparse - self.multiplier).add_(self.multiplier)
             self.mask = problem.mask(proposal.square())
             self.sparse = masked(proposal, self.mask)
             self.multiplier = proposal.subtract_(self.sparse)
 
     def solution(self, steps: int) -> Solution:
-        refined = _refine_kept_weights(self.sparse, self.mask, self.hessian, self.target, steps)
-        return Solution(self.mask, refined / self.scale)
+        """Return the sparse iterate, with its kept values refined by conjugate gradient steps."""
+        weight, kept = self.sparse, self.mask.astype(self.sparse.dtype)
+        residual = direction = (self.target - self._curvature_times(weight)) * kept
+        squared_norm = self._dot(residual, residual)
+        for _ in range(steps):
+            change = self._curvature_times(direction) * kept
+            step = squared_norm / self._dot(direction, change)
+            weight, residual = weight + step * direction, residual - step * change
+            squared_norm, previous_norm = self._dot(residual, residual), squared_norm
+            direction = residual + squared_norm / previous_norm * direction
+        return Solution(self.mask, weight / self.scale)
 
+    def _prepare(self, penalty: float) -> None:
+        factor = inverse_factor(damped(self.hessian, penalty))
+        inverse = paddle.matmul(factor, factor, transpose_x=True)
+        self.constant_term, self.inverse = self.target @ inverse, penalty * inverse
 
-def _refine_kept_weights(
-    weight: Tensor, mask: Tensor, hessian: Tensor, target: Tensor, steps: int
-) -> Tensor:
-    """Return `weight` with its kept values refined by a few conjugate gradient steps.
+    def _fitted_near(self, anchor: Tensor) -> Tensor:
+        """Return the dense weight with the least error plus penalty on its distance to `anchor`."""
+        return (anchor @ self.inverse).add_(self.constant_term)
 
-    Each output row is solved separately, for `weight @ hessian = target` on the kept entries.
-    """
+    def _curvature_times(self, weight: Tensor) -> Tensor:
+        return weight @ self.hessian
 
-    def dot(one: Tensor, other: Tensor) -> Tensor:
+    def _dot(self, one: Tensor, other: Tensor) -> Tensor:
+        """Return a product for each part of the weight that can be solved alone: here, each row."""
         return (one * other).sum(axis=2, keepdim=True).clip(min=1e-30)
 
-    kept = mask.astype(weight.dtype)
-    residual = direction = (target - weight @ hessian) * kept
-    squared_norm = dot(residual, residual)
-    for _ in range(steps):
-        change = (direction @ hessian) * kept
-        step = squared_norm / dot(direction, change)
-        weight, residual = weight + step * direction, residual - step * change
-        squared_norm, previous_norm = dot(residual, residual), squared_norm
-        direction = residual + squared_norm / previous_norm * direction
-    return weight
+
+class _KroneckerIterates(_Iterates):
+    """The same with outputs that are scaled to the same importance, and coupled by the Fisher.
+
+    The curvature is diagonal in the eigenvectors of its two factors.
+    """
+
+    def __init__(self, problem: Problem, fisher: Fisher) -> None:
+        super().__init__(problem)
+        self.fisher, (values, self.vectors) = fisher, eigen(self.hessian)
+        self.values = fisher.values * values.transpose([0, 2, 1])
+        self.scale, self.sparse = self.scale * fisher.scale, self.sparse * fisher.scale
+        self.target = fisher.matrix @ (self.target * fisher.scale)
+        self.rotated_target = self._rotated(self.target)
+
+    def _prepare(self, penalty: float) -> None:
+        self.divisors = self.values + penalty
+
+    def _fitted_near(self, anchor: Tensor) -> Tensor:
+        rotated = (self.penalty * self._rotated(anchor)).add_(self.rotated_target) / self.divisors
+        return paddle.matmul(self.fisher.vectors @ rotated, self.vectors, transpose_y=True)
+
+    def _rotated(self, weight: Tensor) -> Tensor:
+        return paddle.matmul(self.fisher.vectors, weight, transpose_x=True) @ self.vectors
+
+    def _curvature_times(self, weight: Tensor) -> Tensor:
+        return self.fisher.matrix @ weight @ self.hessian
+
+    def _dot(self, one: Tensor, other: Tensor) -> Tensor:
+        return (one * other).sum(axis=[1, 2], keepdim=True).clip(min=1e-30)

@@ -6,12 +6,30 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from ..patterns import Pattern
 
 _MAX_DIRECT_SIZE = 128  # larger matrices are split in half before Paddle factorises them
+
+
+class Fisher(NamedTuple):
+    """How much an error in a layer's outputs changes the model's outputs, up to a constant.
+
+    An error `e` costs `f @ matrix @ f`, for `f = scale * e`. Every tensor starts with the groups.
+
+    Attributes:
+        scale: Each output's importance, as a column.
+        matrix: The damped correlation of the outputs' gradients.
+        values, vectors: Its eigenvalues, as a column, and its eigenvectors.
+    """
+
+    scale: Tensor
+    matrix: Tensor
+    values: Tensor
+    vectors: Tensor
 
 
 @dataclass(frozen=True)
@@ -29,10 +47,21 @@ class Problem:
     samples: int
     second_moment: Tensor  # of x, `[groups, columns, columns]`; centred if a bias will be refitted
     drift_moment: Tensor | None  # of drift and x, in the weight's shape; centred if the above is
+    fisher: Fisher | None = None  # without it, an error in any output counts the same
 
     def mask(self, scores: Tensor) -> Tensor:
         """Return the pattern's mask for these scores, with N:M groups along the input channels."""
         return to_columns(self.pattern.mask(to_stack(scores, self.taps)), self.taps)
+
+    def error(self, pruned: Tensor) -> float:
+        """Return the size of the change in the outputs over their own size, without the drift."""
+
+        def cost(change: Tensor) -> float:
+            change = change * self.fisher.scale if self.fisher else change
+            weighed = self.fisher.matrix @ change if self.fisher else change
+            return max(0.0, float((weighed * (change @ self.second_moment)).sum()))
+
+        return float((cost(self.weight - pruned) / (cost(self.weight) or 1)) ** 0.5)
 
     def energies(self) -> Tensor:
         """Return the mean square of each input, as `[groups, 1, columns]`."""
@@ -53,6 +82,7 @@ class Solver:
     solve: Callable[[Problem], Solution]
     # Whether the solver also compensates for the drift caused by pruning earlier layers.
     follows_dense_model: bool = False
+    needs_fisher: bool = False
 
 
 def to_columns(stack: Tensor, taps: int) -> Tensor:
@@ -81,6 +111,13 @@ def masked(values: Tensor, mask: Tensor) -> Tensor:
 def damped(matrices: Tensor, amount: Tensor | float) -> Tensor:
     """Return the matrices with `amount` added to their diagonals."""
     return matrices + amount * paddle.eye(matrices.shape[1], dtype=matrices.dtype)
+
+
+def eigen(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the eigenvalues, as a column, and eigenvectors of positive semidefinite matrices."""
+    # On a CPU, Paddle's own `eigh` takes 25 times as long.
+    values, vectors = np.linalg.eigh(matrices.numpy())
+    return paddle.to_tensor(values.clip(min=0)[..., None]), paddle.to_tensor(vectors)
 
 
 def inverse_factor(matrices: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from paddle import nn
 from .._utils.copying import deep_copy
 from .._utils.tensors import FLOAT_DTYPES, to_array
 
+RULED_OUT = -5000  # models rule out a logit by adding -10,000 or less
+
 
 def call(model: nn.Layer, example: Any, with_gradients: bool = False) -> Any:
     """Run `model` on a tensor or array, or on a tuple, list or dict of arguments.
@@ -47,6 +49,14 @@ def outputs_on(model: nn.Layer, example: Any) -> list[NDArray[Any]]:
 def largest(output: NDArray[Any]) -> float:
     """Return the largest finite absolute value in `output`, or 0 if there is none."""
     return float(np.abs(output[np.isfinite(output)].astype(np.float64)).max(initial=0))
+
+
+def counted(expected: NDArray[Any]) -> NDArray[Any]:
+    """Return which values of a float output count: all but logits that the model rules out."""
+    is_finite = np.isfinite(expected)
+    are_logits = np.abs(expected[is_finite & (expected > RULED_OUT)]).max(initial=0) < 1000
+    is_ruled_out = (expected <= RULED_OUT) & are_logits
+    return np.asarray(is_finite & ~is_ruled_out if not is_ruled_out.all() else is_finite)
 
 
 def arguments_of(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -27,7 +27,7 @@ import sparse_layers as sl
 from sparse_layers._utils import progress
 from sparse_layers.calibration import calibrating, moments
 
-METHODS = ["wanda", "sparsegpt", "admm"]
+METHODS = ["wanda", "sparsegpt", "admm", "kfac"]
 
 
 def correlated(*shape, axis=-1, seed=0):

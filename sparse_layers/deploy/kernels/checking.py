@@ -9,12 +9,11 @@ from paddle import nn
 
 from ..._utils.arrays import Array
 from ..._utils.warnings import warn
-from ...model.examples import largest, outputs_on, tensors_in
+from ...model.examples import counted, largest, outputs_on, tensors_in
 from .choosing import Choice
 
 _TOLERANCE = 0.01
 _LARGE_OUTPUT_ERROR = 0.15
-RULED_OUT = -5000  # models rule out a logit by adding -10,000 or less
 
 
 def outputs_when_packed(fast: nn.Layer, example: Any) -> list[Array]:
@@ -55,7 +54,7 @@ def output_error(actual: list[Array], expected: list[Array]) -> float | None:
     """
     errors = []
     for pair in _comparable(actual, expected):
-        counts = np.isfinite(pair[1]) & (pair[1] > RULED_OUT)
+        counts = counted(pair[1])
         new, old = (side[counts].astype(np.float64) for side in pair)
         error = np.linalg.norm(new - old) / (np.linalg.norm(old) or 1)
         errors.append(float(np.nan_to_num(error, nan=np.inf, posinf=np.inf)))

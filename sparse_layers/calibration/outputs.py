@@ -10,12 +10,11 @@ from paddle import Tensor, nn
 
 from .._utils.arrays import Array
 from .._utils.tensors import FLOAT_DTYPES, to_array, widened
-from ..calibration.batches import Batch
-from ..calibration.padding import spread_over
-from ..deploy.kernels.checking import RULED_OUT
-from ..model.examples import call, tensors_in
+from ..model.examples import RULED_OUT, call, counted, tensors_in
+from .batches import Batch
+from .padding import spread_over
 
-_TINY = 1e-9
+_TINY, _LIKELIEST = 1e-12, 5
 
 
 def outputs_of(model: nn.Layer, batch: Batch, with_gradients: bool = False) -> list[Tensor]:
@@ -34,20 +33,13 @@ def without_padding(tensor: Tensor, real: Array | None) -> Tensor:
     return paddle.gather(rows, paddle.to_tensor(np.flatnonzero(flags)))
 
 
-def counted(expected: Array) -> Array:
-    """Return which values of a float output count: all but logits that the model rules out."""
-    is_finite = np.isfinite(expected)
-    are_logits = np.abs(expected[is_finite & (expected > RULED_OUT)]).max(initial=0) < 1000
-    is_ruled_out = (expected <= RULED_OUT) & are_logits
-    return np.asarray(is_finite & ~is_ruled_out if not is_ruled_out.all() else is_finite)
-
-
 class Divergence:
     """The loss between two models' outputs, averaged over the outputs.
 
-    It is the KL divergence for probabilities, and otherwise the mean squared error as a share of
-    the variance. With no float output, it is the share of values that differ. An output whose shape
-    has changed counts as 1.
+    It is the mean squared error as a share of the variance. For probabilities, it is that of the
+    logarithms of the likeliest few; a confident model's KL divergence comes from rare flips alone,
+    and is too noisy. With no float output, it is the share of values that differ. An output whose
+    shape has changed counts as 1.
 
     Args:
         examples: The dense model's outputs on some batches, which show each one's kind and scale.
@@ -62,13 +54,14 @@ class Divergence:
                 continue
             if any(np.isnan(array).any() for array in arrays):
                 raise ValueError("the dense model gives NaN on the data")
+            if all(map(_are_probabilities, arrays)):
+                self._probabilities.add(index)
+                arrays = [np.log(np.sort(a)[..., -_LIKELIEST:] + np.float32(_TINY)) for a in arrays]
             values = np.concatenate([a[counted(a)] for a in arrays])
             spread = values.var(dtype=np.float64) or np.square(values).mean() if len(values) else 0
             self._variances[index] = float(spread) or 1.0
             if len(values) < sum(array.size for array in arrays):
                 self._partly_counted.add(index)
-            elif all(map(_are_probabilities, arrays)):
-                self._probabilities.add(index)
 
     def __call__(self, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
         terms = [
@@ -78,20 +71,27 @@ class Divergence:
         ]
         return sum(terms[1:], terms[0]) / len(terms)
 
+    def residuals(self, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> list[Tensor]:
+        """Return a tensor for each float output, whose mean square is that output's loss."""
+        pairs = {index: (actual[index], expected[index]) for index in self._variances}
+        return [self._residual(index, *pair) for index, pair in pairs.items() if pair[1].size]
+
     def _term(self, index: int, new: Tensor, old: Tensor) -> Tensor:
         if new.shape != old.shape or 0 in old.shape:
             return paddle.full([], float(new.shape != old.shape), "float32")
         if index not in self._variances:
             return (new != old).astype("float32").mean()
+        return self._residual(index, new, old).square().mean().astype("float32")
+
+    def _residual(self, index: int, new: Tensor, old: Tensor) -> Tensor:
         new, old = widened(new), widened(old)
         if index in self._probabilities:
-            term = (old * ((old + _TINY) / (new + _TINY)).log()).sum(axis=-1).mean()
-        else:
-            if index in self._partly_counted:
-                counts, zeros = old.isfinite() & (old > RULED_OUT), paddle.zeros_like(old)
-                new, old = paddle.where(counts, new, zeros), paddle.where(counts, old, zeros)
-            term = (new - old).square().mean() / self._variances[index]
-        return term.astype("float32")
+            old, classes = paddle.topk(old, min(_LIKELIEST, old.shape[-1]))
+            new, old = (paddle.take_along_axis(new, classes, -1) + _TINY).log(), (old + _TINY).log()
+        elif index in self._partly_counted:
+            counts, zeros = old.isfinite() & (old > RULED_OUT), paddle.zeros_like(old)
+            new, old = paddle.where(counts, new, zeros), paddle.where(counts, old, zeros)
+        return (new - old) / self._variances[index] ** 0.5
 
 
 def _are_probabilities(array: Array) -> bool:
@@ -106,11 +106,15 @@ class Reference:
     def __init__(self, batches: Sequence[Batch], outputs: Sequence[Sequence[Tensor]]) -> None:
         self.batches, self._outputs, self.divergence = batches, outputs, Divergence(outputs)
 
-    def distance_of(self, model: nn.Layer) -> float:
-        """Return the mean divergence of the model's outputs, with infinity in place of NaN."""
+    def distance_of(self, model: nn.Layer, power: float = 1) -> float:
+        """Return the mean divergence of the model's outputs, with infinity in place of NaN.
+
+        A `power` below 1 takes a power mean, in which an unusual batch counts for less.
+        """
         pairs = zip(self.batches, self._outputs)
         losses = [float(self.divergence(outputs_of(model, batch), old)) for batch, old in pairs]
-        mean = np.average(losses, weights=[batch.samples for batch in self.batches])
+        sizes = [batch.samples for batch in self.batches]
+        mean = np.average(np.power(losses, power), weights=sizes) ** (1 / power)
         return float(np.nan_to_num(mean, nan=np.inf, posinf=np.inf))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..calibration.batches import Batch
+from .batches import Batch
 
 
 def shuffled(batches: Sequence[Batch], seed: int = 0) -> list[Batch]:

@@ -1,0 +1,27 @@
+"""Taking gradients through a private copy of a model that is in eval mode."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from paddle import nn
+
+_RECURRENT = (nn.LSTM, nn.GRU, nn.SimpleRNN)
+
+
+@contextmanager
+def ready_for_backward(model: nn.Layer) -> Iterator[None]:
+    """Inside the block, an eval-mode model passes gradients back, and keeps none of its own."""
+    with ExitStack() as stack:
+        recurrent = [s for s in model.sublayers(include_self=True) if isinstance(s, _RECURRENT)]
+        # These have a backward pass only in train mode, and only if their weights get gradients.
+        for layer in recurrent:
+            stack.callback(vars(layer).update, training=False, dropout=layer.dropout)
+            stack.callback(layer.clear_gradients)
+            vars(layer).update(training=True, dropout=0.0)
+        needed = {id(parameter) for layer in recurrent for parameter in layer.parameters()}
+        for parameter in model.parameters():
+            stack.callback(setattr, parameter, "stop_gradient", parameter.stop_gradient)
+            parameter.stop_gradient = id(parameter) not in needed
+        yield
