@@ -98,6 +98,19 @@ def test_it_says_so_if_sparsity_adds_nothing(drop, winner):
     assert "not pruned" in str(result)
 
 
+def test_a_trial_that_narrowly_fails_is_distilled_and_judged_again(monkeypatch):
+    monkeypatch.setattr(search, "_MOST_TRIALS", 1)
+    scores = iter([1, 1, 0.88, 0.95])
+
+    result = sl.compress(
+        mlp(), correlated(64), metric=lambda model: next(scores), max_drop=0.1, include="0"
+    )
+
+    first, second = result.candidates[2:]
+    assert (first.holds, second.name, result.best.name) == (False, *["trial 1, distilled"] * 2)
+    assert first.sparsity == second.sparsity == np.mean(result.model[0].weight.numpy() == 0)
+
+
 def test_with_no_time_it_returns_dense_int8():
     with pytest.warns(sl.SparsityWarning, match="the time ran out"):
         result = sl.compress(mlp(), DATA, minutes=1e-9)

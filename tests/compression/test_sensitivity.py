@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from paddle import nn
 
 import sparse_layers as sl
+from sparse_layers.calibration.outputs import Divergence
 from sparse_layers.compression.allocation import Option, upgrades
 
 DATA = correlated(8)
@@ -108,3 +109,28 @@ def test_no_choice_saves_as_much_for_less_than_each_upgrade(layers):
 
         assert cost == min(other[2] for other in every if other[1] >= saving)
     assert sum(option.saving for option in chosen.values()) == max(other[1] for other in every)
+
+
+def test_costs_are_those_of_the_method_that_will_prune():
+    model = mlp()
+    model[2].weight.set_value(model[2].weight * (paddle.arange(64) < 16).astype("float32")[:, None])
+
+    plain, weighed = (
+        sl.sensitivity(model, DATA, include="0", method=method).layers[0].cost(0.7)
+        for method in ("admm", " KFAC")
+    )
+
+    assert weighed < 0.3 * plain
+    with pytest.raises(ValueError, match='method must be "admm" or "kfac"'):
+        sl.sensitivity(model, DATA, method="wanda")
+
+
+def test_probabilities_are_compared_by_the_logarithms_of_the_likeliest():
+    logits = np.random.default_rng(0).normal(size=(2, 50, 20)).astype("float32")
+    logs = logits - np.log(np.exp(logits).sum(2, keepdims=True))
+    new, old = ([paddle.to_tensor(np.exp(each))] for each in logs)
+
+    top = np.take_along_axis(logs, np.argsort(logs[1])[None, :, -5:], 2)
+
+    expected = np.mean((top[0] - top[1]) ** 2) / top[1].var()
+    assert float(Divergence([old])(new, old)) == pytest.approx(expected, rel=1e-3)
