@@ -6,10 +6,11 @@ unexport PYTHONDONTWRITEBYTECODE
 CSRC = sparse_layers/deploy/kernels/csrc
 CORE_TESTS = -m "not slow" tests/masks tests/model tests/optimizer tests/patterns tests/schedules \
 	tests/test_layers.py tests/test_sparsify.py
+TOOLKITS = paddleclas paddledet paddlenlp paddleformers
 CXX_TESTS = tests/deploy/kernels/sanitized.cc
 
 .PHONY: demo test test-quick test-paddle2 test-gpu-branch test-pythons test-aarch64 \
-	test-paddleocr lint benchmarks clean
+	test-paddleocr test-toolkits $(TOOLKITS:%=test-%) lint benchmarks clean
 
 demo: .venv/ready
 	.venv/bin/python examples/digits.py
@@ -40,6 +41,12 @@ test-aarch64: .venv/ready
 # PP-OCR's real models, and PaddleOCR's own predictor.
 test-paddleocr: .venv-paddleocr/ready
 	.venv-paddleocr/bin/python -m pytest -n 2 tests/toolkits/check_paddleocr.py
+
+# Each toolkit's real trainer, in an environment of its own.
+test-toolkits: $(TOOLKITS:%=test-%)
+
+$(TOOLKITS:%=test-%): test-%: .venv-%/ready
+	$(PADDLE_SETTINGS) .venv-$*/bin/python -m pytest tests/toolkits/check_$*.py
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -82,6 +89,33 @@ clean:
 	$(@D)/bin/python $(INSTALL) --editable ".[cpu]" paddleocr==2.10.0 setuptools \
 		hypothesis pytest pytest-xdist
 	$(@D)/bin/python $(INSTALL) --no-deps rapidocr-paddle==1.4.5
+	touch $@
+
+# These releases pin packages that no longer install, or that Paddle 3 cannot run with. So each is
+# installed without its requirements, after the ones that its trainer needs.
+PADDLE_BUILD = paddlepaddle==3.3.1 setuptools
+# The last release of PaddleClas on PyPI that holds its trainer is 2.4.2.
+paddleclas_NEEDS = easydict faiss-cpu opencv-python-headless prettytable pyyaml scikit-learn tqdm \
+	"setuptools<80" ujson visualdl
+paddleclas_PINS = paddleclas==2.4.2
+paddledet_NEEDS = lap motmetrics opencv-python-headless pyclipper pycocotools pyyaml requests \
+	scikit-learn "setuptools<80" shapely terminaltables tqdm typeguard visualdl
+paddledet_PINS = paddledet==2.6.0
+paddlenlp_NEEDS = paddlenlp==3.0.0b4
+paddlenlp_PINS = aistudio-sdk==0.2.6 pyarrow==21.0.0 datasets==4.0.0
+paddleformers_NEEDS = paddleformers==1.2.0
+paddleformers_PINS = pyarrow==21.0.0 datasets==4.0.0
+
+# These two releases fail on Paddle 3. One indexes a scalar, and the other adds int32 to int64.
+.venv-paddleclas/ready .venv-paddledet/ready: PADDLE_BUILD = paddlepaddle-gpu==2.6.2 "protobuf<7"
+test-paddleclas test-paddledet: PADDLE_SETTINGS = LD_PRELOAD=libz.so.1 FLAGS_set_to_1d=1 \
+	ENABLE_FALL_BACK=False
+
+$(TOOLKITS:%=.venv-%/ready): .venv-%/ready: setup.py
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) --editable ".[safetensors]" $(PADDLE_BUILD) "numpy<2" \
+		hypothesis pytest pytest-xdist $($*_NEEDS)
+	$(@D)/bin/python $(INSTALL) --no-deps $($*_PINS)
 	touch $@
 
 .venv-py3.9/ready: PADDLE = paddlepaddle==3.0.0

@@ -48,6 +48,7 @@ setup(
             "polygraphy",
             "pytest",
             "pytest-xdist",
+            "pyyaml",
             "scikit-learn",
             "scipy",
             "setuptools>=70.1",

@@ -12,6 +12,7 @@ if _find_spec("paddle") is None:
 from . import asp
 from ._utils.warnings import SparsityWarning
 from .compression import compress, distill, sensitivity
+from .config import from_config
 from .deploy import accelerate, export, load, load_kernels, save
 from .layers import SparseConv2D, SparseLinear
 from .model.layer_types import register_layer
@@ -45,6 +46,7 @@ __all__ = [
     "export",
     "finalize",
     "find_permutation",
+    "from_config",
     "load",
     "load_kernels",
     "load_program",

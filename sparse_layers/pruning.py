@@ -56,8 +56,8 @@ def sparsify(
         include: Prune only these.
         exclude: Do not prune these. Wins over `include` and `force`.
         force: Prune these although they are left dense by default: depthwise convolutions,
-            convolutions with fewer than 4 input channels, weights tied to an embedding, and
-            small frozen weights with one output.
+            convolutions with fewer than 4 input channels, `LSTM`, `GRU` and `SimpleRNN`, weights
+            tied to an embedding, and small frozen weights with one output.
         optimizer: An optimizer to `decorate` in the same call.
         method: `"magnitude"` (the default without `data`), or a function from a weight to scores
             of the same shape, of which the highest are kept. With `data`: `"wanda"`,

@@ -25,7 +25,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("repeatable")
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "language_models", "toolkit_helpers")
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,11 @@ PACKAGE = ROOT / "sparse_layers"
 # A module may import from its own folder, and from those after it.
 ORDER = [
     "cli",
+    "integrations",
     "compression",
     "asp",
     "layers",
+    "config",
     "pruning",
     "deploy",
     "permutation",

@@ -16,6 +16,7 @@ from .layers import (
     is_built,
     is_channels_last,
     is_from_jit_load,
+    leave_out_of_state,
     own_buffers,
     own_parameters,
     post_hooks,
@@ -30,6 +31,7 @@ from .layers import (
 )
 from .optimizers import (
     UPDATE_METHODS,
+    fit_settings,
     is_optimizer,
     master_weights,
     named_for_update,
@@ -99,6 +101,7 @@ __all__ = [
     "declare_size",
     "device_memory",
     "eager_mode",
+    "fit_settings",
     "forget_traces",
     "generated_type_name",
     "gradients",
@@ -118,6 +121,7 @@ __all__ = [
     "is_saving",
     "is_sharded",
     "is_tracing",
+    "leave_out_of_state",
     "local_values",
     "master_weights",
     "named_for_update",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import paddle
@@ -141,3 +141,8 @@ def tensors_being_loaded() -> list[Tensor] | None:
 def is_from_jit_load(layer: object) -> bool:
     """Whether `paddle.jit.load` made this layer. The two IRs have unrelated classes for it."""
     return is_instance_of(layer, "TranslatedLayer", "PirTranslatedLayer")
+
+
+def leave_out_of_state(layer: nn.Layer, buffers: Iterable[str]) -> None:
+    """Keep these buffers of a layer out of its state dict."""
+    layer._non_persistable_buffer_names_set.update(buffers)

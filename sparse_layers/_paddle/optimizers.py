@@ -113,3 +113,8 @@ def running_loss_scale() -> Tensor | None:
     """Return the loss scale of the GradScaler that has called the optimizer, if one has."""
     scalers = callers("AmpScaler", "HybridParallelGradScaler")
     return next((scaler._scale for scaler in scalers if scaler.is_enable()), None)
+
+
+def fit_settings(model: Any) -> tuple[Any, int]:
+    """Return the optimizer of a `paddle.Model` in `fit`, and its number of batches per update."""
+    return model._optimizer, model._accumulate

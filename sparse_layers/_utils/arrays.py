@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+FLOAT_TYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 def float8(kind: str) -> np.dtype[Any]:
@@ -25,6 +26,25 @@ def dtype_of(array: Array) -> str:
     """Return the name of the type that an array's values have."""
     usual = "bfloat16" if array.dtype == np.uint16 else array.dtype.name
     return dict(array.dtype.metadata or {}).get("name", usual)
+
+
+def cast_floats(array: Array, dtype: str) -> Array:
+    """Return `array` rounded to another of `FLOAT_TYPES`; raise OverflowError if it cannot be."""
+    values = _from_bfloat16(array) if array.dtype == np.uint16 else array
+    with np.errstate(over="ignore"):
+        result = rounded = values.astype("float32" if dtype == "bfloat16" else dtype)
+    if dtype == "bfloat16":
+        bits = np.where(np.isnan(rounded), np.float32("nan"), rounded).view(np.uint32)
+        # To the nearest, and to the even one of two that are equally near.
+        result = np.asarray((bits + np.uint32(0x7FFF) + (bits >> 16 & 1)) >> 16, np.uint16)
+        rounded = _from_bfloat16(result)
+    if (np.isinf(rounded) & np.isfinite(values)).any():
+        raise OverflowError(f"a value is too large for {dtype}")
+    return result
+
+
+def _from_bfloat16(bits: Array) -> Array:
+    return np.asarray(bits.astype(np.uint32) << 16, np.uint32).view(np.float32)
 
 
 def support_of(array: Array) -> Array:

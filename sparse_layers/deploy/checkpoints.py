@@ -12,7 +12,8 @@ from paddle import Tensor, nn
 
 from .. import _paddle
 from .._utils import bitmaps, files
-from .._utils.arrays import Array, dtype_of, support_of
+from .._utils.arguments import checked_flag
+from .._utils.arrays import FLOAT_TYPES, Array, cast_floats, dtype_of, support_of
 from .._utils.extras import require
 from .._utils.interrupts import uninterrupted
 from .._utils.tables import listed
@@ -126,13 +127,14 @@ def _detect_pattern(weight: Weight, kept: Array) -> Pattern | None:
         return pattern_satisfied(layout.to_matrices(_paddle.copy_beside(kept, weight.tensor)))
 
 
-def load(model: Model, path: files.PathLike) -> Model:
+def load(model: Model, path: files.PathLike, *, cast: bool = False) -> Model:
     """Load the values, masks and patterns of a file from `save` into `model`, in place.
 
     Args:
         model: A model with the saved architecture and dtypes, dense or sparse. A mask that the
             file does not have is removed, with a warning.
         path: The file.
+        cast: Whether to convert the file's values to the model's float types, where they differ.
 
     Returns:
         `model`.
@@ -141,7 +143,8 @@ def load(model: Model, path: files.PathLike) -> Model:
         TypeError: If `model` is not a layer, or `path` is not a path.
         OSError: If the file cannot be read.
         ValueError: If the file is not from `save`, or is truncated, damaged, of a newer version, or
-            for another model. The model is then unchanged.
+            for another model, or a value is too large for the type that it is cast to. The model
+            is then unchanged.
 
     Example:
         >>> model = load(Net(), "out/net.safetensors")
@@ -155,6 +158,8 @@ def load(model: Model, path: files.PathLike) -> Model:
     for key in _flops_counters(entries) ^ _flops_counters(state):
         entries.pop(key, None)
         state.pop(key, None)
+    if checked_flag(cast, "cast"):
+        entries |= {key: _cast(key, entries[key], state[key]) for key in state if key in entries}
     by_id = {id(weight.tensor): weight for weight in weights}
     if faults := _mismatches(entries, state, by_id):
         raise ValueError(f'"{source}" does not fit this model:{listed(faults)}')
@@ -190,6 +195,21 @@ def load(model: Model, path: files.PathLike) -> Model:
     return model
 
 
+def _cast(key: str, entry: PackedTensor, tensor: Tensor) -> PackedTensor:
+    """Return `entry` with its values in the type of `tensor`, if both types are floats."""
+    if not _can_cast(entry, tensor):
+        return entry
+    try:
+        return replace(entry, values=cast_floats(entry.values, dtype_name(tensor)))
+    except OverflowError:
+        raise ValueError(f'"{key}" holds values too large for {dtype_name(tensor)}') from None
+
+
+def _can_cast(entry: PackedTensor, tensor: Tensor) -> bool:
+    types = {dtype_of(entry.values), dtype_name(tensor)}
+    return len(types) == 2 and types.issubset(FLOAT_TYPES)
+
+
 def _flops_counters(keys: Collection[str]) -> set[str]:
     """Return the keys of the buffers that `paddle.flops` leaves on a model. They are no state."""
     layers = [key.removesuffix("total_ops") for key in keys if f".{key}".endswith(".total_ops")]
@@ -210,7 +230,8 @@ def _mismatches(
         in_file = f"{dtype_of(entry.values)}{list(entry.shape)}"
         in_model = f"{dtype_name(tensor)}{list(tensor.shape)}"
         if in_file != in_model:
-            faults.append(f'"{key}" is {in_file} in the file and {in_model} in the model')
+            hint = "; cast=True converts floats" * _can_cast(entry, tensor)
+            faults.append(f'"{key}" is {in_file} in the file and {in_model} in the model{hint}')
         elif not _are_equal(entry, entries[first]):
             faults.append(
                 f'"{first}" and "{key}" are one tensor in the model, and differ in the file'

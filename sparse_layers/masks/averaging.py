@@ -13,9 +13,8 @@ from .._utils.tensors import exceeds, magnitude, nonzero, widened
 from .update import MaskOrigin
 
 REMEDY = (
-    "Average the weights alone, and give the result the trained model's masks: "
-    "ema.set_state_dict({**averaged_weights, **masks}), or call sparsify on it with the target "
-    "pattern and no schedule"
+    "Average with sparse_layers.integrations.ModelEMA, which leaves the masks out; or call "
+    "sparsify on the averaged model with the target pattern and no schedule"
 )
 _CHECKS = 3  # each costs a device sync, and an average changes at almost every step
 

@@ -174,6 +174,11 @@ class Binding:
             weight, lambda: self._zeroing.masked_copy(weight)
         )
 
+    def masked_values(self) -> Tensor:
+        """Return a new tensor with the weight's values at kept positions, and zeros elsewhere."""
+        self._zeroing.refresh()
+        return self._zeroing.masked_copy(self.weight)
+
     def pruned_values(self) -> Tensor:
         """Return a new tensor with the weight's values at pruned positions, and zeros elsewhere."""
         self._refresh_cache_once()
@@ -184,6 +189,18 @@ class Binding:
         self.pending_load = None
         self.adopt(update)
         self._refreshed = False
+
+    def follow(self, original: Binding) -> None:
+        """Take the mask and the schedule's step of the binding that this one is a copy of."""
+        self._copy_watch = None
+        if self.schedule_entry and original.schedule_entry:
+            self.schedule_entry.runner.follow(original.schedule_entry.runner.position())
+        else:
+            self.join_schedule(None)
+        if self.origin is not original.origin:
+            self.remask(MaskUpdate(self.layout, original.pattern, nonzero(original.mask), None))
+            self.origin = original.origin
+        self.zero_weight()
 
     def apply(self, update: MaskUpdate, group: GlobalGroup[Binding] | None) -> None:
         """Prune the weight with a new mask, and move the binding to the global group `group`.

@@ -9,7 +9,7 @@ import paddle
 from paddle import nn
 
 from .. import _paddle
-from .._paddle import parallel
+from .._paddle import parallel, recurrent
 from . import loading, straight_through
 from .binding import Binding
 
@@ -120,6 +120,7 @@ def attach(layer: nn.Layer, name: str, binding: Binding) -> None:
     if not (isinstance(parameters, _MaskedParameters) and isinstance(buffers, _MaskBuffers)):
         parameters, buffers = _MaskedParameters(parameters), _MaskBuffers(buffers)
         _paddle.set_tables(layer, parameters, buffers)
+        recurrent.read_weights_as_attributes(layer)
     parameters.hold(name, binding)
     buffers[mask_name(name)] = binding.mask
     buffers.bindings[mask_name(name)] = binding
@@ -137,3 +138,4 @@ def detach(layer: nn.Layer) -> None:
         binding.holders.pop(id(parameters), None)
     _paddle.set_tables(layer, OrderedDict(parameters), buffers)
     _paddle.remove_pre_hook(layer)
+    recurrent.restore_weight_list(layer)

@@ -7,14 +7,16 @@ from contextlib import ExitStack, contextmanager
 
 from paddle import nn
 
-_RECURRENT = (nn.LSTM, nn.GRU, nn.SimpleRNN)
+from .._paddle.recurrent import FUSED_RECURRENT
 
 
 @contextmanager
 def ready_for_backward(model: nn.Layer) -> Iterator[None]:
     """Inside the block, an eval-mode model passes gradients back, and keeps none of its own."""
     with ExitStack() as stack:
-        recurrent = [s for s in model.sublayers(include_self=True) if isinstance(s, _RECURRENT)]
+        recurrent = [
+            s for s in model.sublayers(include_self=True) if isinstance(s, FUSED_RECURRENT)
+        ]
         # These have a backward pass only in train mode, and only if their weights get gradients.
         for layer in recurrent:
             stack.callback(vars(layer).update, training=False, dropout=layer.dropout)

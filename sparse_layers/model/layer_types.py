@@ -11,6 +11,7 @@ from paddle import nn
 from .. import _paddle
 from .._paddle import parallel
 from .._paddle.private import is_instance_of, paddle_class_name
+from .._paddle.recurrent import FUSED_RECURRENT
 from .._utils.arguments import checked_int
 from ..patterns.layout import Layout
 
@@ -19,7 +20,6 @@ _LayoutRule = Callable[[nn.Layer, Sequence[int]], Layout]
 
 CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
 TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
-_FUSED_RECURRENT = (nn.SimpleRNN, nn.LSTM, nn.GRU)
 LINEARS: tuple[type[nn.Layer], ...] = (nn.Linear, *_paddle.torch_style_linears())
 FUSED_LINEAR = "FusedLinear"
 TIED = "tied to an embedding"
@@ -50,6 +50,15 @@ def _convolution_layout(layer: nn.Layer, shape: Sequence[int]) -> Layout:
 def _fused_linear_layout(layer: nn.Layer, shape: Sequence[int]) -> Layout:
     """Return the layout of a `FusedLinear` weight, which may be stored transposed."""
     return Layout.along(shape, 1 if layer.transpose_weight else 0)
+
+
+def _recurrent_rules(layer: nn.Layer) -> dict[str, _LayoutRule]:
+    """Return a rule for each weight that a fused recurrent layer shares with one of its cells."""
+    cells = [_paddle.own_parameters(cell) for cell in layer.sublayers()]
+    # By identity, since the layer's own names are out of step if it has projections.
+    weights = {id(cell[name]) for cell in cells for name in ("weight_ih", "weight_hh") if cell}
+    parameters = _paddle.own_parameters(layer).items()
+    return {name: _axis_rule(1) for name, own in parameters if id(own) in weights}
 
 
 # Keyed by class, or by class name for the classes that lie outside Paddle's stable API.
@@ -94,6 +103,11 @@ def is_linear(layer: nn.Layer) -> bool:
     return isinstance(layer, LINEARS) or is_instance_of(layer, FUSED_LINEAR, *parallel.LINEARS)
 
 
+def is_lora_linear(layer: nn.Layer) -> bool:
+    """Whether `layer` is the plain `LoRALinear` of PaddleNLP or PaddleFormers."""
+    return isinstance(layer, nn.Linear) and type(layer).__name__ == "LoRALinear"
+
+
 def is_embedding(layer: nn.Layer) -> bool:
     """Whether `layer` is an embedding, plain or tensor-parallel."""
     return isinstance(layer, nn.Embedding) or is_instance_of(layer, parallel.EMBEDDING)
@@ -101,7 +115,7 @@ def is_embedding(layer: nn.Layer) -> bool:
 
 def layouts_of(layer: nn.Layer) -> dict[str, Layout]:
     """Return the layout of each prunable parameter that `layer` itself holds, by name."""
-    rules: dict[str, _LayoutRule] = {}
+    rules = _recurrent_rules(layer) if isinstance(layer, FUSED_RECURRENT) else {}
     for cls in reversed(type(layer).__mro__):
         rules |= _BUILT_IN.get(cls) or _BUILT_IN.get(paddle_class_name(cls) or cls, {})
         rules |= _registered.get(cls, {})
@@ -132,8 +146,6 @@ def missing_weights(layer: nn.Layer) -> list[str]:
 
 def why_unmaskable(layer: nn.Layer) -> str | None:
     """Return the reason why this layer's weights cannot be masked, even if registered, or None."""
-    if isinstance(layer, _FUSED_RECURRENT):
-        return "a fused recurrent kernel reads it unmasked; use nn.RNN with a registered cell"
     if _paddle.has_row_gradients(layer):
         return "an embedding with sparse=True has gradients that cannot be masked"
     return None
@@ -156,6 +168,8 @@ def why_dense_by_default(layer: nn.Layer, layout: Layout) -> str | None:
     """Return the reason why a prunable layer stays dense unless it is forced, or None."""
     if vars(layer).get(WAS_TIED):
         return TIED
+    if isinstance(layer, FUSED_RECURRENT):
+        return "recurrent layer"
     if not isinstance(layer, CONVOLUTIONS + TRANSPOSED):
         return None
     return why_convolution_dense(layout, _paddle.conv_groups(layer))

@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
-from collections import Counter
 from collections.abc import Iterable
 from math import prod
-from typing import Any
 
 from paddle import nn
 
 from .._utils.tables import listed
 from .._utils.warnings import warn
+from .branches import has_branches, merging_method
 from .layer_types import is_embedding
 from .plan import Plan
 from .weights import NamedLayer, Weight
-
-# What PaddleClas, PaddleDetection, PaddleOCR and their like call a block's merging method.
-_MERGING_METHODS = (
-    "rep",
-    "re_parameterize",
-    "reparameterize",
-    "convert_to_deploy",
-    "switch_to_deploy",
-)
-_MERGED_FLAGS = ("is_repped", "deploy", "is_deploy", "inference_mode")
 
 
 def warn_of_pitfalls(plan: Plan) -> None:
@@ -41,43 +29,17 @@ def _warn_of_branches(planned: list[Weight]) -> None:
     for use in (use for weight in planned for use in weight.uses):
         # The innermost one, since a container's method only calls those of its blocks.
         for named in use.owner.ancestry():
-            if method := _merging_method(named.layer):
+            if method := merging_method(named.layer):
                 blocks.setdefault(named.layer, (named, method))
                 break
-    lines = [f"{named}: {method}()" for named, method in blocks.values() if _has_branches(named)]
+    lines = [
+        f"{named}: {method}()" for named, method in blocks.values() if has_branches(named.layer)
+    ]
     if lines:
         warn(
             "these blocks have parallel branches that are summed at export, which fills in their "
             "zeros; call each block's merging method first, and prune afterwards:" + listed(lines)
         )
-
-
-def _merging_method(layer: nn.Layer) -> str | None:
-    """Return the name of the method with which a block merges its branches, if it has one."""
-    methods = ((name, getattr(type(layer), name, None)) for name in _MERGING_METHODS)
-    return next((name for name, method in methods if _needs_only_self(method)), None)
-
-
-def _needs_only_self(method: Any) -> bool:
-    """Whether `method` can be called without arguments, unlike a VAE's `reparameterize`."""
-    try:
-        inspect.signature(method).bind(None)
-    except (TypeError, ValueError):
-        return False
-    return True
-
-
-def _has_branches(block: NamedLayer) -> bool:
-    """Whether a block that can merge branches has not done so yet."""
-    layer = block.layer
-    children = [name for name, _ in layer.named_children()]
-    if any(vars(layer).get(flag) for flag in _MERGED_FLAGS) or any(
-        "reparam" in n for n in children
-    ):
-        return False
-    # Parallel weights have the same numbers of inputs and outputs.
-    sides = Counter(tuple(p.shape[:2]) for p in layer.parameters() if len(p.shape) > 1)
-    return max(sides.values(), default=0) > 1 or any("identity" in name for name in children)
 
 
 def _warn_of_frozen(pruned: list[Weight], plan: Plan) -> None:

@@ -46,7 +46,7 @@ class Selection:
             ValueError: For a selector that matches nothing. Both errors mention `argument`.
         """
         selected = set()
-        for selector in _as_list(selectors, argument):
+        for selector in as_list(selectors, argument):
             picked = self.picked_by(selector)
             if picked is None and isinstance(selector, str) and selector.strip():
                 picked = self.picked_by(selector.strip())
@@ -103,7 +103,7 @@ def suggestion(misspelt: str, names: list[str], lister: str) -> str:
     return f'did you mean "{close[0]}"?' if close else f"{lister} lists the names"
 
 
-def _as_list(selectors: object, argument: str) -> list[Selector]:
+def as_list(selectors: object, argument: str) -> list[Selector]:
     """Return one or several selectors as a list; raise TypeError for an item of another type."""
     # Containers are iterable layers, and tensors are iterable too.
     single = (str, bytes, nn.Layer, Tensor, Mapping)

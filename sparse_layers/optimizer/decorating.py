@@ -40,19 +40,27 @@ def decorate(optimizer: Optimizer) -> Optimizer:
     Example:
         >>> optimizer = decorate(paddle.optimizer.AdamW(parameters=model.parameters()))
     """
+    decorated = decorate_updates(optimizer)
+    if not decorated.saves_positions:
+        decorated.saves_positions = True
+        positions.warn_if_lost(optimizer)
+        wrap_method(optimizer, "state_dict", positions.state_dict, decorated)
+        for name in ("set_state_dict", "load_state_dict"):
+            wrap_method(optimizer, name, positions.set_state_dict, decorated)
+    return optimizer
+
+
+def decorate_updates(optimizer: Any) -> DecoratedOptimizer:
+    """Do what `decorate` does, but leave the optimizer's state dict as it is."""
     check_optimizer(optimizer)
     # Wrappers forward attributes to the optimizer inside, so check this object's own `vars`.
     attributes = vars(optimizer)
     if _DECORATED_ATTRIBUTE not in attributes:
-        positions.warn_if_lost(optimizer)
         decorated = attributes[_DECORATED_ATTRIBUTE] = DecoratedOptimizer(optimizer)
         for name in _paddle.UPDATE_METHODS:
             wrap_method(optimizer, name, _masked_update, decorated, name)
-        wrap_method(optimizer, "state_dict", positions.state_dict, decorated)
-        for name in ("set_state_dict", "load_state_dict"):
-            wrap_method(optimizer, name, positions.set_state_dict, decorated)
     attributes[_DECORATED_ATTRIBUTE].mask_master_weights()
-    return optimizer
+    return attributes[_DECORATED_ATTRIBUTE]
 
 
 def wrap_method(optimizer: Any, name: str, wrapper: Callable[..., Any], *state: Any) -> None:

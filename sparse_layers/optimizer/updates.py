@@ -21,14 +21,14 @@ class DecoratedOptimizer:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
-        self.sharding = Sharding(optimizer)
+        self.sharding, self.saves_positions = Sharding(optimizer), False
         self.running: dict[int, Tensor] | None = None  # the weights of the update in progress
         # The schedule positions in the last state dict, with the values that they had then.
         self.handed_out: dict[str, tuple[Tensor, int]] = {}
         _decorated.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"saves_positions": True} | state)
         _decorated.add(self)
 
     def check_mode(self) -> None:

@@ -149,6 +149,10 @@ class ScheduleRunner:
         """Return the step count and the schedule's fingerprint, to be saved in a checkpoint."""
         return Position.of(self.state.step, repr(self.schedule))
 
+    def follow(self, position: Position) -> None:
+        """Take the step of the schedule that this one is a copy of. No optimizer drives a copy."""
+        self.state.step = position.step
+
     def resume(self, saved: Position | None) -> None:
         """Continue from a saved position. If `saved` is None, warn and keep the current step."""
         self._restored = True

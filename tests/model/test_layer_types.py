@@ -284,16 +284,6 @@ def test_register_layer_refuses_bad_arguments(cls, weights, message):
         sl.register_layer(cls, weights)
 
 
-def test_a_fused_recurrent_layer_stays_dense_even_if_registered():
-    class Recurrent(nn.LSTM):
-        pass
-
-    sl.register_layer(Recurrent, weights={"weight_ih_l0": 1})
-
-    with pytest.raises(ValueError, match="fused recurrent kernel"):
-        sl.sparsify(Recurrent(8, 8))
-
-
 def test_a_weight_with_row_gradients_stays_dense_even_if_forced():
     model = nn.Sequential(nn.Embedding(8, 8, sparse=True), nn.Linear(8, 8))
     model[1].weight = model[0].weight

@@ -11,7 +11,7 @@ from ... import _paddle
 from ..._paddle import custom
 from ..._paddle.operators import Value, is_float32, is_value, value_of
 from ..._utils.arrays import Array
-from ...model.layer_types import PACKED, layouts_of
+from ...model.layer_types import PACKED, is_lora_linear, layouts_of
 from . import operators, packing
 from .building import load_kernels
 from .saving import fuse_when_saved
@@ -101,7 +101,10 @@ def why_unconvertible(layer: nn.Layer, attribute: str) -> str | None:
     base = next((cls for cls in _CONVERTIBLE if isinstance(layer, cls)), None)
     if base is None or attribute != "weight":
         return "only Linear and Conv2D have sparse kernels"
-    if getattr(layer.forward, "__func__", None) is not base.forward:
+    if is_lora_linear(layer):
+        if not layer.merged:
+            return "has a LoRA adapter; merge() it first"
+    elif getattr(layer.forward, "__func__", None) is not base.forward:
         return "has a forward of its own"
     if layer.weight.dtype != paddle.float32:
         return "only float32 has sparse kernels"
@@ -151,6 +154,7 @@ def convert(layer: nn.Layer, packed: Tensor) -> None:
     """
     fuse_when_saved()
     layer._sparse_kernel = kernel_for(layer)
+    vars(layer).pop("forward", None)  # from `mask_adapters`
     del layer.weight
     layer.register_buffer(PACKED, packed)
     layer.__class__ = _packed_class(type(layer))

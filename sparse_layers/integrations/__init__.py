@@ -1,0 +1,10 @@
+"""Sparsity inside other people's trainers. Importing this package imports no toolkit.
+
+Each toolkit has a module of its own: `paddleclas`, `paddledet`, `paddlenlp` and `paddleformers`.
+"""
+
+from .ema import ModelEMA
+from .hapi import SparsityCallback
+from .lora import mask_adapters
+
+__all__ = ["ModelEMA", "SparsityCallback", "mask_adapters"]

@@ -1,0 +1,62 @@
+"""The callback for `paddle.Model.fit`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+
+from .. import _paddle
+from .._utils.files import PathLike
+from ..config import from_config
+from ..pruning import sparsify
+from .runs import checked_config, masked_share, warn_if_unfinished
+
+
+class SparsityCallback(paddle.callbacks.Callback):
+    """Prunes a `paddle.Model` when `fit` begins, and adds `sparsity` to each epoch's logs.
+
+    Args:
+        config: A `Sparsity:` block, as `from_config` takes it.
+        steps: The number of updates in the whole run. By default, those of this call to `fit`.
+        resume: A checkpoint from `Model.save`, which is loaded once the masks are in place. If this
+            `fit` runs only the remaining epochs, give `steps` too.
+
+    Example:
+        >>> model.fit(data, epochs=10, callbacks=[SparsityCallback({"pattern": "2:4"})])
+    """
+
+    def __init__(
+        self, config: Mapping[str, Any], *, steps: int | None = None, resume: PathLike | None = None
+    ) -> None:
+        super().__init__()
+        self._config, self._steps, self._resume = checked_config(config), steps, resume
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        optimizer, accumulated = _paddle.fit_settings(self.model)
+        steps = self._updates(accumulated) if self._steps is None else self._steps
+        keywords = from_config(self._config, steps=steps)
+        if self._resume is not None:
+            # The weights first, since a pattern may depend on them.
+            self.model.load(os.fspath(self._resume), reset_optimizer=True)
+        sparsify(self.model.network, optimizer=optimizer, **keywords)
+        if self._resume is not None:
+            self.model.load(os.fspath(self._resume))
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if logs is not None:
+            logs["sparsity"] = masked_share(self.model.network)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        warn_if_unfinished(self.model.network)
+
+    def _updates(self, accumulated: int) -> int | None:
+        """Return the number of updates in this `fit`, or None if its data has no length."""
+        batches, limit = self.params["steps"], self.model.num_iters
+        if batches is None:
+            return limit and limit // accumulated
+        epochs, rest = (self.params["epochs"], 0) if limit is None else divmod(limit, batches)
+        return epochs * math.ceil(batches / accumulated) + rest // accumulated

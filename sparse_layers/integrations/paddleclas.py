@@ -1,0 +1,125 @@
+"""PaddleClas's `Engine`, for a configuration with a `Sparsity:` block."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from paddle import nn
+from ppcls.engine import engine
+from ppcls.utils import logger, save_load
+
+from ..config import from_config
+from ..optimizer import decorate
+from ..pruning import sparsify
+from .ema import ModelEMA
+from .inference import prepare_inference
+from .merging import MergedModel
+from .runs import block_in, progress_of, running_schedules
+
+__all__ = ["Engine"]
+
+
+class Engine(engine.Engine):
+    """PaddleClas's `Engine`, which trains, evaluates and exports a sparse model.
+
+    It loads the pretrained weights, merges parallel branches, and prunes, in that order. Its EMA
+    follows the masks, and no checkpoint counts as the best until the schedule has ended.
+
+    Raises:
+        ValueError: If the `Sparsity:` block is missing or wrong.
+
+    Example:
+        >>> Engine(config, mode="train").train()
+    """
+
+    def __init__(self, config: Any, mode: str = "train") -> None:
+        self._block, settings = block_in(config), config["Global"]
+        resumed = settings.get("checkpoints") if mode == "train" else None
+        self._weights = resumed or settings.get("pretrained_model")
+        self._first_eval_epoch = settings.get("start_eval_epoch", 0)
+        self._model: nn.Layer | None = None
+        with _changed(settings, pretrained_model=None):
+            super().__init__(config, mode)
+        if mode == "train":
+            for optimizer in self.optimizer:
+                decorate(optimizer)
+            if getattr(self, "ema", False):
+                self.model_ema: Any = ModelEMA(self.model, self.model_ema.decay)
+            self._train_epoch: Any = self.train_epoch_func  # type: ignore[has-type]
+            self.train_epoch_func = Engine._train_and_report
+
+    @property
+    def model(self) -> nn.Layer:
+        return self._model
+
+    @model.setter
+    def model(self, model: nn.Layer) -> None:
+        # The one moment between building the model and building the optimizer that is ours.
+        if self._model is None:
+            self._prepare(model)
+        self._model = model
+
+    def train(self) -> None:
+        with _changed(self.config["Global"], start_eval_epoch=self._first_eval_epoch):
+            super().train()
+
+    def export(self, *args: Any, **kwargs: Any) -> None:
+        # PaddleClas would load the file again, and with it any values behind the masks.
+        with _changed(self.config["Global"], pretrained_model=None):
+            super().export(*args, **kwargs)
+
+    def _prepare(self, model: nn.Layer) -> None:
+        merged, state = MergedModel(model), _read(self._weights) if self._weights else {}
+        if state:
+            merged.load(state, lambda target: _load(target, state))
+        if self.mode != "train":
+            prepare_inference(model, state, self._block)
+            return
+        if self.train_loss_func is not None and self.train_loss_func.parameters():
+            _load(self.train_loss_func, state)
+        merged.warn_if_untrained()
+        batches = getattr(self, "iter_per_epoch", len(self.train_dataloader))
+        steps = self.config["Global"]["epochs"] * (batches // getattr(self, "update_freq", 1))
+        sparsify(model, **from_config(self._block, steps=steps))
+
+    def _train_and_report(self, epoch: int, print_batch_step: int) -> None:
+        """Train for one epoch. Under a schedule, evaluate here, where no score can be the best."""
+        self._train_epoch(self, epoch, print_batch_step)
+        logger.info(f"[Train][Epoch {epoch}]{progress_of(self.model)}")
+        settings, is_running = self.config["Global"], bool(running_schedules(self.model))
+        settings["start_eval_epoch"] = sys.maxsize if is_running else self._first_eval_epoch
+        is_due = settings["eval_during_train"] and epoch % settings["eval_interval"] == 0
+        if is_running and is_due and epoch >= self._first_eval_epoch:
+            self.eval(epoch)
+
+
+@contextmanager
+def _changed(settings: dict[str, Any], **values: Any) -> Iterator[None]:
+    """Change some settings until the block ends."""
+    before = {key: settings[key] for key in values if key in settings}
+    settings.update(values)
+    try:
+        yield
+    finally:
+        settings.update(before)
+
+
+def _read(path: str) -> dict[str, Any]:
+    """Return the state dict at a path or URL, found as PaddleClas finds it."""
+    state: dict[str, Any] = {}
+    read = save_load.load_dygraph_pretrain
+    if path.startswith("http"):
+        read = getattr(save_load, "load_dygraph_pretrain_from_url", read)
+    else:
+        path = path.removesuffix(".pdparams")
+    read(SimpleNamespace(set_dict=state.update), path)
+    return state
+
+
+def _load(layer: nn.Layer, state: dict[str, Any]) -> None:
+    if state:
+        layer.set_state_dict(state)

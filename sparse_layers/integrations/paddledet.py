@@ -1,0 +1,116 @@
+"""PaddleDetection's `Trainer`, for a configuration with a `Sparsity:` block."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import nn
+from ppdet import engine
+from ppdet.utils import checkpoint, logger
+
+from ..config import from_config
+from ..pruning import sparsify
+from .inference import prepare_inference
+from .merging import MergedModel
+from .runs import bindings_in, block_in, progress_of, running_schedules
+
+__all__ = ["Trainer"]
+
+_log = logger.setup_logger("ppdet.sparsity")
+
+
+class Trainer(engine.Trainer):
+    """PaddleDetection's `Trainer`, which trains, evaluates and exports a sparse model.
+
+    It loads the pretrained weights, merges parallel branches, and prunes, in that order. Its EMA
+    follows the masks, and no checkpoint counts as the best until the schedule has ended.
+
+    Raises:
+        ValueError: If the `Sparsity:` block is missing or wrong, or there is a `slim` strategy.
+
+    Example:
+        >>> trainer = Trainer(cfg, mode="train")
+        >>> trainer.load_weights(cfg.pretrain_weights)
+        >>> trainer.train()
+    """
+
+    def __init__(self, cfg: Any, mode: str = "train") -> None:
+        self._block = block_in(cfg)
+        if "slim" in cfg or cfg.get("unstructured_prune"):
+            raise ValueError("a Sparsity block cannot be combined with a slim configuration")
+        self._model: nn.Layer | None = None
+        self._is_pruned = False
+        super().__init__(cfg, mode)
+        if self.mode == "train":
+            steps = cfg.epoch * len(self.loader)
+            self._keywords = from_config(self._block, steps=steps)
+            self.register_callbacks([_Progress(self)])
+
+    @property
+    def model(self) -> nn.Layer:
+        return self._model
+
+    @model.setter
+    def model(self, model: nn.Layer) -> None:
+        # The optimizer and the EMA are built next, and must get the merged weights.
+        if self._model is None:
+            self._merged = MergedModel(model)
+        self._model = model
+
+    def load_weights(self, weights: str, *args: Any, **kwargs: Any) -> None:
+        if self.is_loaded_weights:
+            return
+        self.start_epoch, state = 0, _read(weights)
+        load = checkpoint.load_pretrain_weight
+        self._merged.load(state, lambda model: load(model, weights, *args, **kwargs))
+        if self.mode != "train":
+            prepare_inference(self.model, state, self._block)
+
+    def resume_weights(self, weights: str) -> None:
+        if not self._is_pruned:
+            self.load_weights(weights)  # since a pattern may depend on the weights
+            self._prune()
+        super().resume_weights(weights)
+
+    def train(self, *args: Any, **kwargs: Any) -> None:
+        if not self._is_pruned:
+            self._merged.warn_if_untrained()
+            self._prune()
+        if self.use_ema:
+            # The EMA hands these entries back as they are, so they are always the latest masks.
+            masks = _masks_of(self.model)
+            self.ema.state_dict.update(masks)
+            self.ema.ema_black_list.update(masks)
+        super().train(*args, **kwargs)
+
+    def _prune(self) -> None:
+        sparsify(self.model, optimizer=self.optimizer, **self._keywords)
+        self._is_pruned = True
+
+
+class _Progress(engine.Callback):
+    """Logs the sparsity, and keeps a checkpoint under a schedule from being saved as the best."""
+
+    def on_epoch_begin(self, status: dict[str, Any]) -> None:
+        # An evaluation calls this too, just after it has set the flag.
+        if running_schedules(self.model.model):
+            status["save_best_model"] = False
+
+    def on_epoch_end(self, status: dict[str, Any]) -> None:
+        if status["mode"] == "train":
+            _log.info(f"Epoch: [{status['epoch_id']}] {progress_of(self.model.model)}")
+
+
+def _masks_of(model: nn.Layer) -> dict[str, paddle.Tensor]:
+    """Return the model's masks under every key that they have in its state dict."""
+    masks = {id(binding.mask) for binding in bindings_in(model).values()}
+    return {key: own for key, own in model.state_dict(use_hook=False).items() if id(own) in masks}
+
+
+def _read(weights: str) -> dict[str, Any]:
+    """Return the state dict at a path or URL, found as PaddleDetection finds it."""
+    path = checkpoint.get_weights_path(weights) if checkpoint.is_url(weights) else weights
+    for suffix in (".pdparams", ".pdopt", ".pdmodel"):
+        path = path.removesuffix(suffix)
+    return paddle.load(f"{path}.pdparams")

@@ -1,0 +1,166 @@
+"""The callback that PaddleNLP's and PaddleFormers' Trainers share.
+
+Both parse every key of a checkpoint, in several formats. So no key is added: the masks are found
+again from the zeros, and the schedule's position from the Trainer's step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from .. import _paddle
+from .._utils.warnings import warn
+from ..config import from_config
+from ..masks import binding_of, hooks
+from ..masks.schedule_entry import Position
+from ..model.selectors import Selection, as_list
+from ..model.weights import list_layers, list_weights
+from ..optimizer import decorate_updates
+from ..pruning import sparsify
+from ..schedules import Schedule
+from . import lora
+from .runs import bindings_in, checked_config, masked_share, running_schedules, warn_if_unfinished
+
+# A state dict with what the zeros cannot tell: RigL's masks, and the values behind SRSTE's.
+SCHEDULE_STATE = "sparsity.pdparams"
+
+
+class TrainerEvents:
+    """Prunes the model when training begins, and keeps it sparse in every checkpoint.
+
+    It drives the schedule, resumes it from any checkpoint, adds `sparsity` to the Trainer's logs,
+    and keeps a checkpoint from before the schedule's end from counting as the best. The routers of
+    a mixture of experts stay dense, unless `force` names them. LoRA adapters train through the
+    masks, as after `mask_adapters`.
+
+    Args:
+        config: A `Sparsity:` block, as `from_config` takes it.
+
+    Example:
+        >>> Trainer(model, args=args, callbacks=[SparsityCallback({"pattern": "2:4"})])
+    """
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._config = checked_config(config)
+        self._state_hooks: list[Any] = []
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
+        # By now the Trainer has loaded any checkpoint, and built its optimizer.
+        model, keywords = trainer["model"], from_config(self._config, steps=state.max_steps)
+        schedule, has_adapters = keywords.pop("schedule", None), bool(lora.adapters_in(model))
+        if schedule and has_adapters:
+            raise ValueError(
+                "a schedule cannot run with LoRA, whose checkpoints lack the base weights; prune "
+                'the base model first, and train the adapters with the pattern "existing"'
+            )
+        lora.check_maskable(lora.sparse_adapters(model))
+        if schedule and state.global_step >= schedule.last_step:
+            schedule = None
+        keywords["exclude"] = [*as_list(keywords.get("exclude", ()), "exclude")]
+        keywords["exclude"] += _routers(model, keywords.get("force", ()))
+        sparsify(model, schedule=schedule, **keywords)
+        decorate_updates(trainer["optimizer"])
+        if has_adapters and lora.sparse_adapters(model):
+            lora.mask_adapters(model)
+        self._keep_dense_keys(model)
+        if schedule and state.global_step:
+            _resume(model, schedule, args, state.global_step)
+        _forget_best_if_pruning(model, state)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **trainer: Any) -> None:
+        if logs is not None and bindings_in(trainer["model"]):
+            logs["sparsity"] = round(masked_share(trainer["model"]), 4)
+
+    def on_save(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
+        model = trainer["model"]
+        _forget_best_if_pruning(model, state)
+        if any(runner.needs_dense_gradient for runner in running_schedules(model)):
+            folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+            if args.should_save_model_state:
+                paddle.save(_schedule_state(model), str(folder / _file_name(args)))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
+        model = trainer["model"]
+        warn_if_unfinished(model)
+        if lora.sparse_adapters(model):
+            warn(
+                "the adapters were trained through the masks, which their files do not record; "
+                "merge them before you save, or call mask_adapters each time that you load them"
+            )
+
+    def _keep_dense_keys(self, model: nn.Layer) -> None:
+        """Make the model's state dict that of a dense model whose pruned values are zeros."""
+        while self._state_hooks:
+            self._state_hooks.pop().remove()
+        for layer in model.sublayers(include_self=True):
+            bindings = hooks.bindings_of(layer)
+            _paddle.leave_out_of_state(layer, map(hooks.mask_name, bindings))
+            if any(binding.keeps_pruned_values for binding in bindings.values()):
+                self._state_hooks.append(layer.register_state_dict_hook(_with_real_zeros))
+
+
+def _with_real_zeros(state: dict[str, Tensor]) -> None:
+    """Put a masked copy in place of each weight that holds values behind its mask."""
+    for key, tensor in state.items():
+        if (binding := binding_of(tensor)) and binding.keeps_pruned_values:
+            state[key] = binding.masked_values()
+            state[key].name = tensor.name  # by which a checkpoint finds the optimizer's state
+
+
+def _routers(model: nn.Layer, force: Any) -> list[nn.Layer]:
+    """Return the layers that choose among experts, except those that `force` picks."""
+    named_layers = list_layers(model)
+    forced = Selection(named_layers, list_weights(named_layers)).select(force, "force")
+    wanted = {id(weight.tensor) for weight in forced}
+    mixtures = (dict(named.layer.named_children()) for named in named_layers)
+    return [
+        child
+        for children in mixtures
+        if "experts" in children
+        for name, child in children.items()
+        if name.endswith(("gate", "router")) and wanted.isdisjoint(map(id, child.parameters()))
+    ]
+
+
+def _forget_best_if_pruning(model: nn.Layer, state: Any) -> None:
+    if running_schedules(model):
+        state.best_metric = state.best_model_checkpoint = None
+
+
+def _file_name(args: Any) -> str:
+    """Return the name of this rank's file, which differs between the shards of a model."""
+    shard = args.weight_name_suffix
+    return SCHEDULE_STATE.replace(".", f".{shard}.") if shard else SCHEDULE_STATE
+
+
+def _schedule_state(model: nn.Layer) -> dict[str, Tensor]:
+    state = {}
+    for name, binding in bindings_in(model).items():
+        if binding.keeps_pruned_values:
+            state[name] = binding.weight
+        state[hooks.mask_name(name)] = binding.mask
+    return state
+
+
+def _resume(model: nn.Layer, schedule: Schedule, args: Any, step: int) -> None:
+    """Move the model's new schedule to the step of the checkpoint that the Trainer has loaded."""
+    if schedule.needs_dense_gradient:
+        folders = (args.resume_from_checkpoint, Path(args.output_dir, f"checkpoint-{step}"))
+        files = [Path(f, _file_name(args)) for f in folders if isinstance(f, (str, Path))]
+        if found := next(filter(Path.is_file, files), None):
+            saved = paddle.load(str(found))
+            for key, tensor in _schedule_state(model).items():
+                if key in saved:
+                    tensor.set_value(saved[key])
+        else:
+            warn(
+                f'{schedule!r} resumes from the zeros alone, since "{files[-1]}" is missing; to '
+                "resume exactly, name the checkpoint in TrainingArguments.resume_from_checkpoint"
+            )
+    for runner in running_schedules(model):
+        runner.resume(Position.of(step, repr(schedule)))

@@ -1,0 +1,59 @@
+"""The callback for `paddle.Model.fit`."""
+
+import numpy as np
+import paddle
+import pytest
+from helpers import MLP, batch, momentum, no_warning, run_python, values
+
+import sparse_layers as sl
+from sparse_layers.integrations import SparsityCallback
+
+GRADUAL = {"pattern": 0.75, "schedule": {"type": "Gradual", "begin": 0, "end": "100%", "every": 1}}
+
+
+def fitted(callback, **options):
+    paddle.seed(0)
+    with paddle.utils.unique_name.guard():
+        model = paddle.Model(MLP())
+        model.prepare(momentum(model.network), paddle.nn.MSELoss())
+        data = paddle.io.TensorDataset([batch(10), paddle.ones([10, 4])])
+        model.fit(data, batch_size=2, shuffle=False, verbose=0, callbacks=[callback], **options)
+    return values(model.network.body.weight)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"epochs": 2},
+        {"epochs": 3, "accumulate_grad_batches": 2},
+        {"num_iters": 7},
+        {"num_iters": 3},
+    ],
+)
+def test_a_schedule_over_the_whole_run_ends_with_the_last_update(options):
+    with no_warning():
+        assert np.mean(fitted(SparsityCallback(GRADUAL), **options) == 0) == 0.75
+
+
+def test_a_run_that_stops_warns_and_resumes(tmp_path):
+    whole = fitted(SparsityCallback(GRADUAL), epochs=4)
+    with pytest.warns(sl.SparsityWarning, match="at update 5 of 20"):
+        fitted(SparsityCallback(GRADUAL, steps=20), epochs=1, save_dir=str(tmp_path))
+
+    with no_warning():
+        resumed = fitted(SparsityCallback(GRADUAL, steps=20, resume=tmp_path / "final"), epochs=3)
+
+    np.testing.assert_allclose(resumed, whole, atol=1e-6)
+
+
+def test_a_wrong_key_is_found_before_training():
+    with pytest.raises(ValueError, match='did you mean "exclude"'):
+        SparsityCallback({"exlude": "head"})
+
+
+@pytest.mark.slow
+def test_importing_the_package_imports_no_toolkit():
+    toolkits = "{'ppcls', 'ppdet', 'paddlenlp', 'paddleformers'}"
+    run_python(
+        "-c", f"import sys, sparse_layers.integrations; assert not {toolkits} & {{*sys.modules}}"
+    )
