@@ -109,8 +109,8 @@ def eager(model: nn.Layer) -> Callable[[Batch], np.ndarray]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of stsa.binary.train, .dev and .test")
-    parser.add_argument("--max-drop", type=float, default=0.03, help="in agreement with the model")
-    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--max-drop", type=float, default=0.02, help="in agreement with the model")
+    parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--out", default="out/distilbert", help="a prefix for the fast program")
     options = parser.parse_args()
     paddle.set_grad_enabled(False)
