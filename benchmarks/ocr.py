@@ -42,13 +42,15 @@ def main() -> None:
         model = sl.load_program(options.model)
         runs = {"Paddle, the maker's files": runtimes.predictor(f"{options.model}/inference", True)}
         runs |= runtimes.dense_runtimes(model, folder, samples, True, specs)
-        for index, sparsity in enumerate((0, 0.5)):
+        for sparsity, method in ((0, None), (0.5, "admm"), (0.7, "kfac")):
+            model = sl.load_program(options.model)
             if sparsity:
-                sl.sparsify(
-                    model, sl.Block(sparsity, (1, 4)), include=receipts.WIDE_POINTWISE, data=data
-                )
-            fast = sl.accelerate(model, samples[0], precision="int8")
-            runs[f"Ours, int8 at {sparsity:.0%}"] = runtimes.ours(fast, f"{folder}/{index}", None)
+                patterns = {receipts.WIDE_POINTWISE: sl.Block(sparsity, (1, 4))}
+                if method == "kfac":
+                    sl.permute_channels(model, data[0], patterns)
+                sl.sparsify(model, patterns, data=data, method=method)
+            fast, name = sl.accelerate(model, samples[0], precision="int8"), f"{sparsity:.0%}"
+            runs[f"Ours, int8 at {name}"] = runtimes.ours(fast, f"{folder}/{name}", None)
     runs |= {f"Ours, {f}": runtimes.predictor(f"{f}/inference", False) for f in options.folders}
     timed = {name: partial(run, samples[0]) for name, run in runs.items()}
     times = runtimes.race(timed, 3, options.rounds)
