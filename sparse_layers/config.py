@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import re
 from collections.abc import Collection, Mapping
+from os import PathLike
 from typing import Any
 
 from ._utils.arguments import as_keyword, checked_int, parsed_number
+from ._utils.warnings import warn
 from .patterns import NM, Block, Unstructured, as_pattern, is_existing
 from .schedules import SRSTE, Gradual, RigL, Schedule
 
@@ -38,20 +41,33 @@ def from_config(mapping: Mapping[str, Any], *, steps: int | None = None) -> dict
         >>> keywords = from_config({"pattern": 0.8, "schedule": schedule}, steps=5000)
         >>> sparsify(model, optimizer=optimizer, **keywords)
     """
-    if not isinstance(mapping, Mapping):
-        raise TypeError(
-            f'{BLOCK} must be a mapping, such as {{"pattern": "2:4"}}, got {mapping!r}; '
-            "read a YAML file with yaml.safe_load"
-        )
-    if BLOCK in mapping:
-        return from_config(mapping[BLOCK], steps=steps)
     if steps is not None and (steps := checked_int(steps, "steps")) < 1:
         raise ValueError(f"steps counts the run's updates and must be at least 1, got {steps}")
+    keywords = _keywords(mapping)
+    if "schedule" in keywords:
+        keywords["schedule"] = _schedule(keywords["schedule"], steps)
+    return keywords
+
+
+def final_keywords(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords without the schedule, of which only the type and keys are checked."""
+    keywords = _keywords(mapping)
+    if isinstance(schedule := keywords.pop("schedule", None), Mapping):
+        _type_and_keywords(schedule, _SCHEDULES, "schedule")
+    return keywords
+
+
+def _keywords(mapping: object) -> dict[str, Any]:
+    if not isinstance(mapping, Mapping):
+        hint = "; read a YAML file with yaml.safe_load" * isinstance(mapping, (str, PathLike))
+        raise TypeError(
+            f'{BLOCK} must be a mapping, such as {{"pattern": "2:4"}}, got {mapping!r}{hint}'
+        )
+    if BLOCK in mapping:
+        return _keywords(mapping[BLOCK])
     keywords = _checked_keys(mapping, _KEYS, BLOCK)
     if "pattern" in keywords:
         keywords["pattern"] = _pattern(keywords["pattern"], "pattern")
-    if "schedule" in keywords:
-        keywords["schedule"] = _schedule(keywords["schedule"], steps)
     return keywords
 
 
@@ -63,6 +79,8 @@ def _pattern(value: object, where: str) -> Any:
     is_one = not {*_TYPE_KEYS, *arguments}.isdisjoint(map(as_keyword, value))
     if is_one or where != "pattern":
         cls, keywords = _type_and_keywords(value, _PATTERNS, where)
+        if isinstance(shape := keywords.get("shape"), str):  # as "1x4"
+            keywords["shape"] = re.split("[x\u00d7,]", str(as_keyword(shape)).strip("()[]"))
         return cls(**keywords)
     return {key: _pattern(own, f'the pattern for "{key}"') for key, own in value.items()}
 
@@ -81,6 +99,8 @@ def _schedule(value: object, steps: int | None) -> Schedule:
             f"{value!r} ends after the run, which has {steps} updates, so the model would stay "
             'short of its target; end it sooner, or give a share of the run such as "60%"'
         )
+    if isinstance(value, Gradual) and value.every >= value.end - value.begin > 1:
+        warn(f'{value!r} prunes all at once, at its end; give a smaller every, such as "2%"')
     return value
 
 

@@ -50,6 +50,7 @@ def test_values_as_people_type_them(typed):
     assert read(f"schedule: {typed}", steps=1000) == {"schedule": sl.SRSTE(until=500)}
 
 
+@pytest.mark.filterwarnings("ignore:.*all at once")
 @given(st.integers(2, 10**7), st.integers(1, 100), st.integers(1, 100))
 def test_shares_are_the_nearest_updates_within_the_run(steps, end, every):
     given = {"type": "Gradual", "begin": "0%", "end": f"{end}%", "every": f"{every}%"}
@@ -87,3 +88,14 @@ def test_a_fault_is_named(text, message):
 def test_a_share_needs_the_length_of_the_run():
     with pytest.raises(ValueError, match="needs steps="):
         read("schedule: {type: SRSTE, until: 50%}")
+
+
+def test_a_blocks_shape_may_be_written_as_inspect_prints_it():
+    assert read("pattern: {type: Block, sparsity: 0.5, shape: 1x4}") == {
+        "pattern": sl.Block(0.5, (1, 4))
+    }
+
+
+def test_a_gradual_schedule_with_a_single_pruning_warns():
+    with pytest.warns(sl.SparsityWarning, match="all at once"):
+        read("schedule: {type: Gradual, begin: 0, end: 60%, every: 100}", steps=100)

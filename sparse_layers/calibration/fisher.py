@@ -14,10 +14,12 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from .._utils.tables import listed
 from .._utils.tensors import FLOAT_DTYPES, is_finite, widened
 from .._utils.warnings import warn
 from ..methods.problem import Fisher, damped, eigen
-from ..model.backward import ready_for_backward
+from ..model.backward import BACKWARD_ERRORS, ready_for_backward
+from ..model.examples import call, tensors_in
 from ..model.inputs import channel_axis
 from ..model.interception import intercepting
 from ..model.selectors import selector_for
@@ -28,6 +30,7 @@ from .samples import groups_of
 from .splitting import first_samples, shuffled
 
 _SAMPLES, _FEWEST_ROWS = 64, 2**12  # rows are the tokens or pixels of the layer with the most
+_TINY_HEAD = 4, 64  # outputs and inputs; PP-OCR's detector ends in 1 and 24
 _WIDEST = 4096  # every layer's matrix is held at once
 # The gradients hold only near the dense model and on inputs like the data, so no direction is free.
 _FLOOR, _DAMPING = 0.01, 0.3
@@ -41,21 +44,22 @@ def measure_fishers(
 ) -> dict[str, Fisher]:
     """Return the Fisher factor of each weight of a private copy that has one, by its selector.
 
-    The layer that runs last has none: its outputs are the model's own, and may be classes that the
-    data lacks. If the model passes back no gradients, there is a warning.
+    A head, whose outputs reach no other Linear or convolution, has none: its outputs may be classes
+    that the data lacks. Layers that no gradient reaches have none either, with a warning.
     """
     by_layer = {use.owner.layer: w for w in weights for use in w.uses if use.layout}
     products = {u.owner.layer for w in list_weights(list_layers(model)) for u in w.uses if u.layout}
+    probe = _Probe(model, products, by_layer)
     batches, sums, rows = shuffled(batches), dict[Weight, Tensor](), 0
     enough = len(first_samples(batches, _SAMPLES))
-    divergence = Divergence([outputs_of(model, batches[0])])
     for index, batch in enumerate(batches):
         if index >= enough and rows >= _FEWEST_ROWS:
             break
         show(min(index / enough, 1), "measuring gradients", "")
         try:
-            gradients = _gradients(model, batch, products, by_layer, divergence, index)
-        except (RuntimeError, ValueError, NotImplementedError, OSError) as error:
+            gradients = probe.gradients(batch, index)
+        except BACKWARD_ERRORS as error:
+            call(model, batch.inputs)  # a fault of the forward pass alone is the caller's to hear
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             warn(f"the model gives no gradients, so each layer is fitted by itself: {cause}")
             return {}
@@ -68,44 +72,86 @@ def measure_fishers(
         show(1, "measuring gradients", weight.main_use.owner.name)
         if is_finite(total := sums.pop(weight)) and float(total.max()) > 0:
             fishers[selector_for(weight)] = _fisher_of(total)
+    heads = [by_layer[layer] for layer, is_head in probe.is_head.items() if is_head]
+    others = [by_layer[layer] for layer, is_head in probe.is_head.items() if not is_head]
+    if missed := [weight for weight in others if selector_for(weight) not in fishers]:
+        warn(
+            "no finite gradient reaches these, so each is fitted by itself:"
+            + listed(map(str, missed))
+        )
+    if fishers and (tiny := list(filter(_is_tiny, heads))):
+        warn(
+            "K-FAC moves errors to where the dense last layer ignores them, and a pruned one this "
+            "small cannot; exclude= keeps it dense at almost no cost:" + listed(map(str, tiny))
+        )
     return fishers
 
 
-def _gradients(
-    model: nn.Layer,
-    batch: Batch,
-    products: Iterable[nn.Layer],
-    wanted: dict[nn.Layer, Weight],
-    divergence: Divergence,
-    seed: int,
-) -> list[tuple[nn.Layer, Tensor]]:
-    """Return the gradient of a random projection of the outputs at each call of a wanted layer."""
-    calls: list[tuple[nn.Layer, Tensor | None]] = []
+def _is_tiny(head: Weight) -> bool:
+    assert head.main_use.layout is not None
+    return all(size < limit for size, limit in zip(head.main_use.layout.stack[1:], _TINY_HEAD))
 
-    def record(layer: nn.Layer, args: Any, kwargs: Any, forward: Callable[[], Any]) -> Any:
-        output = forward()
-        if layer not in wanted or not _fits(output, layer, wanted[layer]):
-            calls.append((layer, None))
-            return output
-        output.stop_gradient = False
-        calls.append((layer, output))
-        return output.clone()  # the model may go on to change it in place
 
-    with ready_for_backward(model), intercepting(products, record), paddle.set_grad_enabled(True):
-        outputs = outputs_of(model, batch, with_gradients=True)
-        watched = [(s, t) for s, t in calls if t is not None and s is not calls[-1][0]]
-        if not watched:
+class _Probe:
+    """Takes gradients at the outputs of the `wanted` layers, which are among the `products`.
+
+    Attributes:
+        is_head: For each wanted layer that has run, whether it is a head.
+    """
+
+    def __init__(
+        self, model: nn.Layer, products: Iterable[nn.Layer], wanted: dict[nn.Layer, Weight]
+    ) -> None:
+        self._model, self._products, self._wanted = model, products, wanted
+        self.is_head: dict[nn.Layer, bool] = {}
+
+    def gradients(self, batch: Batch, seed: int) -> list[tuple[nn.Layer, Tensor]]:
+        """Return the gradient of a random projection of the outputs at each call but a head's."""
+        calls: list[tuple[nn.Layer, Tensor]] = []
+        inputs: list[Tensor] = []
+
+        def record(layer: nn.Layer, args: Any, kwargs: Any, forward: Callable[[], Any]) -> Any:
+            inputs.extend(tensors_in((args, kwargs)))
+            output = forward()
+            if layer not in self._wanted or not _fits(output, layer, self._wanted[layer]):
+                return output
+            output.stop_gradient = False
+            calls.append((layer, output))
+            return output.clone()  # the model may go on to change it in place
+
+        model = self._model
+        with ready_for_backward(model), intercepting(self._products, record):
+            with paddle.set_grad_enabled(True):
+                outputs = outputs_of(model, batch, with_gradients=True)
+                expected = [output.detach() for output in outputs]
+                residuals = Divergence([expected]).residuals(outputs, expected)
+                fed = [each.sum() for each in inputs if not each.stop_gradient]
+            if not (residuals := [each for each in residuals if not each.stop_gradient]):
+                raise ValueError("none of its outputs is a differentiable float tensor")
+            draw = np.random.default_rng(seed).normal
+            directions = [
+                paddle.to_tensor(draw(0, prod(each.shape) ** -0.5, each.shape)).astype(each.dtype)
+                for each in residuals
+            ]
+            reached = self._backward(residuals, calls, directions)
+            if new := [(layer, own) for layer, own in calls if layer not in self.is_head]:
+                feeding = {layer for layer, _ in self._backward(fed, new, None)}
+                self.is_head |= dict.fromkeys((layer for layer, _ in new), False)
+                heads = {layer for layer, _ in new} & {layer for layer, _ in reached} - feeding
+                self.is_head |= dict.fromkeys(heads, True)
+        return [(layer, gradient) for layer, gradient in reached if not self.is_head[layer]]
+
+    def _backward(
+        self, ends: list[Tensor], calls: list[tuple[nn.Layer, Tensor]], directions: Any
+    ) -> list[tuple[nn.Layer, Tensor]]:
+        """Return the gradient of `ends` at each of these calls' outputs that they depend on."""
+        if not (ends and calls):
             return []
-        residuals = divergence.residuals(outputs, [output.detach() for output in outputs])
-        if not (residuals := [each for each in residuals if not each.stop_gradient]):
-            raise ValueError("none of its outputs is a differentiable float tensor")
-        draw = np.random.default_rng(seed).normal
-        directions = [
-            paddle.to_tensor(draw(0, prod(each.shape) ** -0.5, each.shape)).astype(each.dtype)
-            for each in residuals
-        ]
-        found = paddle.grad(residuals, [t for _, t in watched], directions, allow_unused=True)
-    return [(layer, g.detach()) for (layer, _), g in zip(watched, found) if g is not None]
+        # A fused recurrent layer fails unless its weights' gradients are asked for too.
+        trainable = [own for own in self._model.parameters() if not own.stop_gradient]
+        starts = [*(output for _, output in calls), *trainable]
+        found = paddle.grad(ends, starts, directions, retain_graph=True, allow_unused=True)
+        return [(layer, g.detach()) for (layer, _), g in zip(calls, found) if g is not None]
 
 
 def _fits(output: object, layer: nn.Layer, weight: Weight) -> bool:

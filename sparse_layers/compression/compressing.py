@@ -142,6 +142,8 @@ def compress(
         fast, sparse = models[best.name], _paddle.untraced_copy(unwrapped(model), deep_copy)
         sparse.eval()
     notes = [f"the score is {judge.basis}, and may drop by {max_drop:g}", contest.timing_note]
+    if not search.has_gradients:
+        notes.append("the model gives no gradients, so less of it could be pruned within the drop")
     for problem in _problems(search, judge, max_drop, bool(winner and winner.is_pruned)):
         warn(problem)
         notes.append(problem)

@@ -15,6 +15,7 @@ from ..calibration import calibrate
 from ..calibration.batches import Batch
 from ..deploy.kernels import accelerate
 from ..methods import SOLVERS, as_method
+from ..model.backward import BACKWARD_ERRORS
 from ..model.copies import matching_weights
 from ..model.masking import apply_masks
 from ..model.plan import Allocation, make_plan
@@ -59,6 +60,7 @@ class Search:
     Attributes:
         held: The fastest trials that have held, at most two, since their times are not final.
         ran_out: Whether the time ran out before the search had settled.
+        has_gradients: False if the model's backward pass has failed, or reached no layer.
     """
 
     def __init__(
@@ -74,7 +76,7 @@ class Search:
         self._model, self._weights, self._masked, self._int8 = model, weights, masked, int8
         self._levels, self._contest, self._clock = levels, contest, clock
         self.held: list[Trial] = []
-        self.ran_out = True
+        self.ran_out = self.has_gradients = True
 
     def run(self, batches: Sequence[Batch], exponent: float) -> None:
         """Search, or raise `OutOfTime`. The drop should grow as the cost to `exponent`."""
@@ -82,6 +84,7 @@ class Search:
         seconds = min(candidate.seconds for candidate in contest.candidates)
         facts = contest.example, seconds, self._int8, self._levels, clock
         found = survey(self._model, self._weights, batches, *facts)
+        self.has_gradients = bool(found.fishers) or len(found.options) < 2
         saved = sum(max(0, own[0].saving) for own in found.options.values() if self._int8)
         frontier = Frontier(found.options, seconds + saved)
         duration, near_miss = (clock.elapsed - start) / 2, None  # a guess, until a trial shows it
@@ -105,7 +108,11 @@ class Search:
         del found
         if near_miss and any(option.sparsity for option in near_miss[1].values()):
             threads.release_memory()
-            if distill_within(near_miss[2], self._model, batches, _MOST_EPOCHS, clock):
+            try:
+                has_gained = distill_within(near_miss[2], self._model, batches, _MOST_EPOCHS, clock)
+            except BACKWARD_ERRORS:
+                self.has_gradients = has_gained = False
+            if has_gained:
                 self._judge(*near_miss)
 
     def _pruned(self, setting: Mapping[Weight, Option], found: Survey) -> nn.Layer:

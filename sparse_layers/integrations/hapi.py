@@ -45,6 +45,7 @@ class SparsityCallback(paddle.callbacks.Callback):
         sparsify(self.model.network, optimizer=optimizer, **keywords)
         if self._resume is not None:
             self.model.load(os.fspath(self._resume))
+        self._resume = None  # a later `fit` must not go back to it
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if logs is not None:

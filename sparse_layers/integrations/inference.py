@@ -1,8 +1,9 @@
-"""Opening a training checkpoint to evaluate or export it."""
+"""Going from a model in training, or its checkpoint, to a plain model that holds zeros."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
@@ -11,28 +12,41 @@ from paddle import nn
 from .. import _paddle
 from .._utils.tensors import count, nonzero
 from .._utils.warnings import warn
-from ..config import BLOCK, from_config
+from ..config import BLOCK, final_keywords
 from ..masks.hooks import mask_name
 from ..masks.zeroing import zero_pruned
 from ..methods import as_method
+from ..model.copies import inference_copy
 from ..model.plan import make_plan
 from ..model.weights import list_layers
 from ..pruning import masks_for_plan
-from .runs import ANY_LENGTH
 
 _SLACK = 0.001  # of all values; a global ranking may round another way than in training
 
 
-def prepare_inference(model: nn.Layer, state: Mapping[str, Any], block: Mapping[str, Any]) -> None:
-    """Apply the masks in the checkpoint `state` to the plain model that it was loaded into.
+@contextmanager
+def without_masks(owner: object, attribute: str) -> Iterator[None]:
+    """Inside the block, the model in an attribute is replaced with a copy that has no masks."""
+    model = getattr(owner, attribute)
+    with inference_copy(model, for_shipping=True) as plain:
+        setattr(owner, attribute, plain)
+        try:
+            yield
+        finally:
+            setattr(owner, attribute, model)
 
-    This warns if the model is then denser than the `Sparsity:` block asks for, and prunes no more.
-    """
+
+def apply_stored_masks(model: nn.Layer, state: Mapping[str, Any]) -> None:
+    """Zero what the masks of a checkpoint prune, in the plain model that it was loaded into."""
     for key, weight in model.state_dict(use_hook=False).items():
         mask = state.get(mask_name(key))
         if mask is not None and list(mask.shape) == weight.shape:
             zero_pruned(weight, _paddle.copy_beside(mask, weight))
-    keywords = from_config(block, steps=ANY_LENGTH)
+
+
+def warn_if_short_of_target(model: nn.Layer, block: Mapping[str, Any]) -> None:
+    """Warn if a plain model is denser than the `Sparsity:` block asks for."""
+    keywords = final_keywords(block)
     pattern, include = keywords.get("pattern", "2:4"), keywords.get("include")
     exclude, force = keywords.get("exclude", ()), keywords.get("force", ())
     plan = make_plan(list_layers(model), pattern, include, exclude, force)

@@ -36,8 +36,7 @@ class MergedModel:
 
     def load(self, keys: Collection[str], load: Callable[[nn.Layer], object]) -> None:
         """Load a checkpoint with these keys, through the toolkit's function `load`."""
-        is_merged = self._added.issubset(keys) and self._removed.isdisjoint(keys)
-        if self._unmerged is None or is_merged:
+        if self._unmerged is None or self._is_merged(keys):
             load(self._model)
             self._untrained = []
             return
@@ -49,6 +48,17 @@ class MergedModel:
         own = self._model.state_dict(use_hook=False)
         state = {key: value.astype(own[key].dtype) for key, value in source.state_dict().items()}
         self._model.set_state_dict(state)
+
+    def check_resumable(self, keys: Collection[str], setting: str) -> None:
+        """Raise ValueError for a checkpoint with branches, which belongs under `setting`."""
+        if not self._is_merged(keys):
+            raise ValueError(
+                "this checkpoint has parallel branches, so it is from a dense run, which a sparse "
+                f"one cannot resume; give it as {setting}"
+            )
+
+    def _is_merged(self, keys: Collection[str]) -> bool:
+        return self._added.issubset(keys) and self._removed.isdisjoint(keys)
 
     def warn_if_untrained(self) -> None:
         """Warn of blocks that were merged before they had learnt anything."""

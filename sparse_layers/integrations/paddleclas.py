@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..config import from_config
 from ..optimizer import decorate
 from ..pruning import sparsify
 from .ema import ModelEMA
-from .inference import prepare_inference
+from .inference import apply_stored_masks, warn_if_short_of_target, without_masks
 from .merging import MergedModel
 from .runs import block_in, progress_of, running_schedules
 
@@ -38,8 +38,8 @@ class Engine(engine.Engine):
 
     def __init__(self, config: Any, mode: str = "train") -> None:
         self._block, settings = block_in(config), config["Global"]
-        resumed = settings.get("checkpoints") if mode == "train" else None
-        self._weights = resumed or settings.get("pretrained_model")
+        self._resumed = settings.get("checkpoints") if mode == "train" else None
+        self._weights = self._resumed or settings.get("pretrained_model")
         self._first_eval_epoch = settings.get("start_eval_epoch", 0)
         self._model: nn.Layer | None = None
         with _changed(settings, pretrained_model=None):
@@ -69,18 +69,24 @@ class Engine(engine.Engine):
 
     def export(self, *args: Any, **kwargs: Any) -> None:
         # PaddleClas would load the file again, and with it any values behind the masks.
-        with _changed(self.config["Global"], pretrained_model=None):
+        with _changed(self.config["Global"], pretrained_model=None), ExitStack() as stack:
+            if self.mode == "train":
+                owner = (self.model_ema, "module") if self.ema else (self, "model")
+                stack.enter_context(without_masks(*owner))
             super().export(*args, **kwargs)
 
     def _prepare(self, model: nn.Layer) -> None:
         merged, state = MergedModel(model), _read(self._weights) if self._weights else {}
+        if self._resumed:
+            merged.check_resumable(state, "Global.pretrained_model")
         if state:
-            merged.load(state, lambda target: _load(target, state))
+            merged.load(state, lambda target: target.set_state_dict(state))
+        apply_stored_masks(model, state)
         if self.mode != "train":
-            prepare_inference(model, state, self._block)
+            warn_if_short_of_target(model, self._block)
             return
-        if self.train_loss_func is not None and self.train_loss_func.parameters():
-            _load(self.train_loss_func, state)
+        if state and self.train_loss_func is not None and self.train_loss_func.parameters():
+            self.train_loss_func.set_state_dict(state)
         merged.warn_if_untrained()
         batches = getattr(self, "iter_per_epoch", len(self.train_dataloader))
         steps = self.config["Global"]["epochs"] * (batches // getattr(self, "update_freq", 1))
@@ -94,7 +100,10 @@ class Engine(engine.Engine):
         settings["start_eval_epoch"] = sys.maxsize if is_running else self._first_eval_epoch
         is_due = settings["eval_during_train"] and epoch % settings["eval_interval"] == 0
         if is_running and is_due and epoch >= self._first_eval_epoch:
-            self.eval(epoch)
+            score = self.eval(epoch)
+            for rate in self.lr_sch:
+                if type(rate).__name__ == "ReduceOnPlateau" and getattr(rate, "by_epoch", False):
+                    rate.step(score)
 
 
 @contextmanager
@@ -118,8 +127,3 @@ def _read(path: str) -> dict[str, Any]:
         path = path.removesuffix(".pdparams")
     read(SimpleNamespace(set_dict=state.update), path)
     return state
-
-
-def _load(layer: nn.Layer, state: dict[str, Any]) -> None:
-    if state:
-        layer.set_state_dict(state)

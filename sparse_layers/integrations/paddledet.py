@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import paddle
@@ -11,7 +12,7 @@ from ppdet.utils import checkpoint, logger
 
 from ..config import from_config
 from ..pruning import sparsify
-from .inference import prepare_inference
+from .inference import apply_stored_masks, warn_if_short_of_target, without_masks
 from .merging import MergedModel
 from .runs import bindings_in, block_in, progress_of, running_schedules
 
@@ -64,10 +65,12 @@ class Trainer(engine.Trainer):
         self.start_epoch, state = 0, _read(weights)
         load = checkpoint.load_pretrain_weight
         self._merged.load(state, lambda model: load(model, weights, *args, **kwargs))
+        apply_stored_masks(self.model, state)
         if self.mode != "train":
-            prepare_inference(self.model, state, self._block)
+            warn_if_short_of_target(self.model, self._block)
 
     def resume_weights(self, weights: str) -> None:
+        self._merged.check_resumable(_read(weights), "pretrain_weights")
         if not self._is_pruned:
             self.load_weights(weights)  # since a pattern may depend on the weights
             self._prune()
@@ -83,6 +86,10 @@ class Trainer(engine.Trainer):
             self.ema.state_dict.update(masks)
             self.ema.ema_black_list.update(masks)
         super().train(*args, **kwargs)
+
+    def export(self, *args: Any, **kwargs: Any) -> None:
+        with without_masks(self, "model") if self._is_pruned else nullcontext():
+            super().export(*args, **kwargs)
 
     def _prune(self) -> None:
         sparsify(self.model, optimizer=self.optimizer, **self._keywords)

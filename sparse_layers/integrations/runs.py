@@ -8,16 +8,20 @@ from typing import Any
 
 from paddle import nn
 
+from .._utils.arguments import as_keyword
 from .._utils.tensors import count, nonzero
-from ..config import BLOCK, from_config
+from ..config import BLOCK, final_keywords
 from ..masks import Binding, ScheduleHooks, binding_of, schedules_of
-
-ANY_LENGTH = 10**12  # updates; for reading a block when the length of the run does not matter
 
 
 def checked_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return `config`, or raise for any fault that shows before the run's length is known."""
-    from_config(config, steps=ANY_LENGTH)
+    method = final_keywords(config).get("method", "magnitude")
+    if not callable(method) and as_keyword(method) != "magnitude":
+        raise ValueError(
+            f'a trainer prunes by "magnitude" or a function, got method={method!r}; to calibrate, '
+            'call sparsify with data= first, and train with the pattern "existing"'
+        )
     return config
 
 

@@ -21,6 +21,7 @@ from ..masks.schedule_entry import Position
 from ..model.selectors import Selection, as_list
 from ..model.weights import list_layers, list_weights
 from ..optimizer import decorate_updates
+from ..patterns import EXISTING, is_existing
 from ..pruning import sparsify
 from ..schedules import Schedule
 from . import lora
@@ -53,10 +54,10 @@ class TrainerEvents:
         # By now the Trainer has loaded any checkpoint, and built its optimizer.
         model, keywords = trainer["model"], from_config(self._config, steps=state.max_steps)
         schedule, has_adapters = keywords.pop("schedule", None), bool(lora.adapters_in(model))
-        if schedule and has_adapters:
+        if has_adapters and (schedule or not is_existing(keywords.setdefault("pattern", EXISTING))):
             raise ValueError(
-                "a schedule cannot run with LoRA, whose checkpoints lack the base weights; prune "
-                'the base model first, and train the adapters with the pattern "existing"'
+                "pruning cannot run with LoRA, whose checkpoints lack the base weights; prune and "
+                'save the base model first, and train the adapters with the pattern "existing"'
             )
         lora.check_maskable(lora.sparse_adapters(model))
         if schedule and state.global_step >= schedule.last_step:
@@ -90,7 +91,8 @@ class TrainerEvents:
         if lora.sparse_adapters(model):
             warn(
                 "the adapters were trained through the masks, which their files do not record; "
-                "merge them before you save, or call mask_adapters each time that you load them"
+                "call mask_adapters each time that you load them, or save the merged model with "
+                "model.merge() and model.model.save_pretrained(folder)"
             )
 
     def _keep_dense_keys(self, model: nn.Layer) -> None:

@@ -9,6 +9,9 @@ from paddle import nn
 
 from .._paddle.recurrent import FUSED_RECURRENT
 
+# What Paddle raises for a model that it can run, but cannot differentiate.
+BACKWARD_ERRORS = (RuntimeError, ValueError, NotImplementedError, OSError)
+
 
 @contextmanager
 def ready_for_backward(model: nn.Layer) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -76,9 +77,11 @@ def as_tensors(example: Any, model: nn.Layer) -> Any:
 
 
 def tensors_in(value: Any) -> Iterator[paddle.Tensor]:
-    """Yield every tensor in `value`, searching nested tuples, lists and mappings."""
+    """Yield every tensor in `value`, searching nested tuples, lists, mappings and dataclasses."""
     if isinstance(value, paddle.Tensor):
         yield value
+    elif is_dataclass(value) and not isinstance(value, (type, Mapping)):
+        yield from tensors_in([getattr(value, field.name) for field in fields(value)])
     elif isinstance(value, (tuple, list, Mapping)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)

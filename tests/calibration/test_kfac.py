@@ -1,6 +1,7 @@
 """K-FAC spends a layer's non-zeros on the outputs that reach the model's own."""
 
 import copy
+from dataclasses import dataclass
 
 import numpy as np
 import paddle
@@ -77,3 +78,57 @@ def test_a_model_without_gradients_is_named_and_still_calibrated():
 
     plain = pruned(model, "admm")
     np.testing.assert_array_equal(values(weighed[0].weight), values(plain[0].weight))
+
+
+class Wired(nn.Layer):
+    """A body and two heads, which `wiring` connects."""
+
+    def __init__(self, wiring):
+        super().__init__()
+        self.body, self.first, self.second = nn.Linear(32, 16), nn.Linear(16, 8), nn.Linear(16, 8)
+        self.rnn, self.wiring = nn.LSTM(16, 16), wiring
+
+    def forward(self, x):
+        return self.wiring(self, self.body(x))
+
+
+@dataclass
+class Outputs:
+    logits: paddle.Tensor
+
+
+def with_factors(wiring, data=DATA):
+    model = Wired(wiring)
+    model.eval()
+    weights, batches = list_weights(list_layers(model)), read_batches(data, model, None)
+    return set(measure_fishers(model, weights, batches, lambda *progress: None))
+
+
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        lambda model, h: (model.first(h), model.second(h)),
+        lambda model, h: model.first(model.rnn(h.reshape([-1, 4, 16]))[0]),
+        lambda model, h: Outputs(model.first(h)),
+        lambda model, h: list(model.first(h)),
+    ],
+    ids=["two heads", "recurrent", "dataclass", "a tensor for each sample"],
+)
+def test_every_layer_but_the_heads_has_a_factor(wiring):
+    with no_warning():
+        assert with_factors(wiring, [DATA[0][:8], DATA[1][:4], DATA[2][:12]]) == {"body"}
+
+
+def test_a_layer_that_no_gradient_reaches_is_named():
+    with pytest.warns(sl.SparsityWarning, match='(?s)no finite gradient reaches.*"body"'):
+        assert with_factors(lambda model, h: model.first(h.detach())) == set()
+
+
+def test_a_batch_that_the_model_fails_on_is_an_error_and_no_warning():
+    with no_warning(), pytest.raises(ValueError, match="fail"):
+        with_factors(lambda model, h: model.first(h), [DATA[0], DATA[1][:, :5]])
+
+
+def test_pruning_a_tiny_head_warns():
+    with pytest.warns(sl.SparsityWarning, match='(?s)keeps it dense.*"1"'):
+        pruned(nn.Sequential(nn.Linear(32, 16), nn.Linear(16, 1)), "kfac", include="*")

@@ -7,6 +7,7 @@ import paddle
 import pytest
 from compression_helpers import correlated, mlp, run, zeros_in
 from helpers import momentum, snapshot, train
+from paddle import nn
 from paddle.static import InputSpec
 from program_helpers import exported, served
 
@@ -109,6 +110,27 @@ def test_a_trial_that_narrowly_fails_is_distilled_and_judged_again(monkeypatch):
     first, second = result.candidates[2:]
     assert (first.holds, second.name, result.best.name) == (False, *["trial 1, distilled"] * 2)
     assert first.sparsity == second.sparsity == np.mean(result.model[0].weight.numpy() == 0)
+
+
+def test_a_model_without_a_backward_pass_keeps_what_has_held(monkeypatch):
+    class InPlace(nn.Sequential):
+        def forward(self, x):
+            return paddle.tanh(super().forward(x)).scale_(2.0)
+
+    monkeypatch.setattr(search, "_MOST_TRIALS", 1)
+    scores = iter([1, 1, 0.88])
+
+    with pytest.warns(sl.SparsityWarning, match="not pruned"):
+        result = sl.compress(
+            InPlace(*mlp()),
+            correlated(64),
+            metric=lambda _: next(scores),
+            max_drop=0.1,
+            include="0",
+        )
+
+    assert result.best.name == "dense int8"
+    assert "gives no gradients" in str(result)
 
 
 def test_with_no_time_it_returns_dense_int8():

@@ -57,3 +57,24 @@ def test_importing_the_package_imports_no_toolkit():
     run_python(
         "-c", f"import sys, sparse_layers.integrations; assert not {toolkits} & {{*sys.modules}}"
     )
+
+
+def test_shares_and_updates_may_be_mixed():
+    schedule = {"type": "Gradual", "begin": "20%", "end": 8, "every": "10%"}
+
+    weight = fitted(SparsityCallback({"pattern": 0.75, "schedule": schedule}), epochs=2)
+
+    assert np.mean(weight == 0) == 0.75
+
+
+def test_a_callback_resumes_only_once(tmp_path):
+    fitted(SparsityCallback({}), save_dir=str(tmp_path))
+    callback = SparsityCallback({}, resume=tmp_path / "final")
+    fitted(callback)
+
+    np.testing.assert_array_equal(fitted(callback), fitted(SparsityCallback({})))
+
+
+def test_a_method_that_needs_data_is_refused():
+    with pytest.raises(ValueError, match="call sparsify with data= first"):
+        SparsityCallback({"method": "wanda"})

@@ -181,3 +181,21 @@ def test_a_missing_or_misspelt_block_is_an_error(data, tmp_path):
         started(data, tmp_path, None)
     with pytest.raises(ValueError, match='did you mean "pattern"'):
         started(data, tmp_path, {"patern": "2:4"})
+
+
+def test_a_dense_run_with_branches_cannot_be_resumed(data, pretrained, tmp_path):
+    with pytest.raises(ValueError, match=r"give it as Global\.pretrained_model"):
+        started(data, tmp_path, {"pattern": "2:4"}, checkpoints=pretrained)
+
+
+def test_a_checkpoint_from_during_srste_starts_a_run_as_the_sparse_model(
+    data, pretrained, tmp_path
+):
+    block = {"schedule": {"type": "SRSTE", "until": "100%"}}
+    train(started(data, tmp_path, block, pretrained_model=pretrained))
+
+    engine = started(
+        data, tmp_path, {"pattern": "existing"}, pretrained_model=saved(tmp_path, "epoch_1")
+    )
+
+    assert_sparsity(prunable(own.numpy() for own in engine.model.parameters()), 0.5)

@@ -55,7 +55,9 @@ def started(data, out, sparsity, mode="train", cls=Trainer):
     """A trainer, from a YAML file as PaddleDetection reads it."""
     text = Path(__file__).with_name("ppyoloe.yml").read_text() + DATASETS.replace("DATA", str(data))
     out.mkdir(exist_ok=True)
-    (out / "tiny.yml").write_text(text + yaml.safe_dump({"save_dir": str(out)}))
+    (out / "tiny.yml").write_text(
+        text + yaml.safe_dump({"save_dir": str(out), "output_eval": str(out)})
+    )
     global_config.pop("Sparsity", None)
     if sparsity:
         with (out / "tiny.yml").open("a") as file:
@@ -161,3 +163,14 @@ def test_merging_keeps_what_the_pretrained_model_computes(data, pretrained, tmp_
         features.append(model.neck(model.backbone(x))[0].numpy())
     np.testing.assert_allclose(*features, rtol=1e-3, atol=1e-4)
     assert not [key for key in merged.model.state_dict() if key.endswith("alpha")]
+
+
+def test_a_trainer_that_is_still_training_exports_no_masks(data, pretrained, tmp_path):
+    trainer = started(data, tmp_path, {"pattern": "2:4"})
+    train(trainer, pretrained)
+
+    trainer.export(str(tmp_path / "exported"))
+
+    arrays = exported_arrays(tmp_path / "exported" / "tiny" / "model")
+    assert not [array for array in arrays if array.dtype == bool]
+    assert all(is_two_of_four(kernel, 1) for kernel in trained([a for a in arrays if a.ndim == 4]))

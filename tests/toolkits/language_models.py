@@ -152,7 +152,7 @@ class TrainerTests:
     def test_lora_merges_exactly_and_stays_two_of_four(self, tmp_path, dropout):
         base = sl.finalize(sl.sparsify(self.llama()))
         before = logits(base)
-        with pytest.warns(sl.SparsityWarning, match="merge them before you save"):
+        with pytest.warns(sl.SparsityWarning, match=r"model\.model\.save_pretrained"):
             trainer, _ = self.trained(
                 tmp_path,
                 {"pattern": "existing"},
@@ -165,6 +165,8 @@ class TrainerTests:
         assert np.abs(adapted - before).max() > 0.1
         np.testing.assert_allclose(logits(trainer.model), adapted, atol=1e-5)
         assert all(is_two_of_four(weight, 0) for weight in projections(trainer.model))
+        trainer.model.model.save_pretrained(str(tmp_path / "merged"))
+        np.testing.assert_allclose(logits(self.reopened(tmp_path / "merged")), adapted, atol=1e-5)
         fast = sl.accelerate(trainer.model, paddle.to_tensor(TOKENS))
         assert sum(key.endswith("proj.weight_packed") for key in fast.state_dict()) == 14
         np.testing.assert_allclose(logits(fast), adapted, atol=1e-4)
@@ -183,8 +185,9 @@ class TrainerTests:
         for restored, original in zip(projections(model), base):
             np.testing.assert_allclose(restored, original, atol=1e-6)
 
-    def test_lora_refuses_a_schedule_and_a_dense_base(self, tmp_path):
-        with pytest.raises(ValueError, match="cannot run with LoRA"):
-            self.trained(tmp_path, GRADUAL, lambda: self.with_adapters(self.llama()))
+    def test_lora_refuses_pruning_and_a_dense_base(self, tmp_path):
+        for config in (GRADUAL, {"pattern": "2:4"}):
+            with pytest.raises(ValueError, match="cannot run with LoRA"):
+                self.trained(tmp_path, config, lambda: self.with_adapters(self.llama()))
         with pytest.raises(ValueError, match="no LoRA adapter on a sparse weight"):
             mask_adapters(self.with_adapters(self.llama()))
