@@ -76,7 +76,7 @@ def images(folder: Path) -> Task:
     def labels(network: nn.Layer) -> np.ndarray:
         return np.concatenate([network(paddle.to_tensor(x)).numpy().argmax(1) for x in test])
 
-    return Task(model, "*", 0.5, data[:30], data, labels, None)
+    return Task(model, "layer*", 0.5, data[:30], data, labels, None)
 
 
 def main() -> None:
