@@ -30,7 +30,7 @@ from .summary import LayerGain, Summary
 
 # Relative to the largest output. A sum in another order rounds differently.
 _TOLERANCES = {paddle.float16: 1e-2, paddle.bfloat16: 5e-2}
-_TOLERANCE = 1e-4
+_TOLERANCE = 1e-3  # rounding alone moves the probabilities of PP-OCRv4 by 2e-4
 
 
 @dataclass

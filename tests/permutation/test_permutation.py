@@ -254,3 +254,15 @@ def test_a_matrixs_columns_are_sorted_by_size_for_blocks():
     matrix = np.tile([9.0, 1.0, 8.0, 2.0], (3, 1))
 
     assert sl.find_permutation(matrix, "50% blocks of 1x2").tolist() == [0, 2, 3, 1]
+
+
+def test_rounding_that_a_model_amplifies_is_not_taken_for_a_change():
+    class Amplifying(nn.Sequential):
+        def forward(self, x):
+            return paddle.tanh(super().forward(x)) + 4096 - 4096  # in steps of 0.0005
+
+    model = Amplifying(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 256))
+
+    summary = sl.permute_channels(model, paddle.randn([256, 32]))
+
+    assert summary.after > summary.before
