@@ -61,9 +61,9 @@ def sparsify(
         optimizer: An optimizer to `decorate` in the same call.
         method: `"magnitude"` (the default without `data`), or a function from a weight to scores
             of the same shape, of which the highest are kept. With `data`: `"wanda"`,
-            `"sparsegpt"`, `"admm"` (the default) or `"kfac"`, which is usually the most accurate
-            and needs gradients. All but the first adjust the kept weights, and the last two the
-            biases.
+            `"sparsegpt"`, `"admm"` (the default) or `"kfac"`, which needs gradients and is more
+            accurate on some models. All but the first adjust the kept weights, and the last two
+            the biases.
         data: A few batches without labels, which are read once and kept. A batch is the model's
             input: a tensor or array, a tuple or list of arguments, or a dict of keywords.
         schedule: A `Gradual`, `SRSTE` or `RigL`, which changes the masks as a decorated optimizer
