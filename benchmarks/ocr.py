@@ -51,6 +51,8 @@ def main() -> None:
                 sl.sparsify(model, patterns, data=data, method=method)
             fast, name = sl.accelerate(model, samples[0], precision="int8"), f"{sparsity:.0%}"
             runs[f"Ours, int8 at {name}"] = runtimes.ours(fast, f"{folder}/{name}", None)
+            size = sum(path.stat().st_size for path in Path(folder).glob(f"{name}.*"))
+            print(f"The files at {name} take {size / 1e6:.2f} MB", flush=True)
     runs |= {f"Ours, {f}": runtimes.predictor(f"{f}/inference", False) for f in options.folders}
     timed = {name: partial(run, samples[0]) for name, run in runs.items()}
     times = runtimes.race(timed, 3, options.rounds)

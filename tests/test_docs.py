@@ -39,18 +39,19 @@ def run_page(page, folder):
 
 
 @pytest.mark.slow
-def test_the_readme_prints_the_report_that_it_shows(tmp_path):
+@pytest.mark.parametrize("page", PAGES[:2])
+def test_the_readme_prints_the_report_that_it_shows(page, tmp_path):
     def without_random_figures(text):
         return re.sub(r"\d\d\.\d%(?= +[\d.]+ kB)", "", text)
 
-    printed = run_page("README.md", tmp_path)
+    printed = run_page(page, tmp_path)
 
-    assert without_random_figures(blocks("README.md", "text")[0]) in without_random_figures(printed)
+    assert without_random_figures(blocks(page, "text")[0]) in without_random_figures(printed)
     assert (tmp_path / "out" / "net.pdiparams").exists()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in PAGES[2:] if blocks(page, "python")])
 def test_a_pages_code_runs_with_its_assertions(page, tmp_path):
     assert any("assert" in block for block in blocks(page, "python"))
     run_page(page, tmp_path)
@@ -69,6 +70,14 @@ def test_links_and_make_targets_exist(page):
 @pytest.mark.slow
 def test_the_demo_raises_no_warning(tmp_path):
     assert "all valid" in run_strictly(ROOT / "examples" / "digits.py", tmp_path)
+
+
+def test_both_readmes_have_the_same_links_and_figures():
+    texts = [(ROOT / page).read_text(encoding="utf-8") for page in PAGES[:2]]
+
+    for pattern in (r"\(docs/[\w.-]+", r"\d+(?:\.\d+)+|\d+%"):
+        english, chinese = (sorted(re.findall(pattern, text)) for text in texts)
+        assert english == chinese != []
 
 
 def test_the_api_page_lists_every_public_name():
