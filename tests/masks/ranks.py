@@ -3,8 +3,10 @@
 It pickles plain results by scenario, and leaves every assertion to the tests.
 """
 
+import os
 import pickle
 import sys
+import time
 import traceback
 from functools import partial
 from itertools import product
@@ -228,3 +230,8 @@ for name, scenario in scenarios.items():
     except Exception:
         results[name] = RuntimeError(traceback.format_exc())  # fails this scenario's test alone
 (FOLDER / f"{RANK}.pickle").write_bytes(pickle.dumps(results))
+
+# Paddle 2.6 can crash while Python shuts down, so leave without that, once the other rank is done.
+while not (FOLDER / f"{1 - RANK}.pickle").exists():
+    time.sleep(0.05)
+os._exit(0)

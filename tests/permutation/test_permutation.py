@@ -259,7 +259,7 @@ def test_a_matrixs_columns_are_sorted_by_size_for_blocks():
 def test_rounding_that_a_model_amplifies_is_not_taken_for_a_change():
     class Amplifying(nn.Sequential):
         def forward(self, x):
-            return paddle.tanh(super().forward(x)) + 4096 - 4096  # in steps of 0.0005
+            return paddle.tanh(self[2](self[1](self[0](x)))) + 4096 - 4096  # in steps of 0.0005
 
     model = Amplifying(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 256))
 
