@@ -9,11 +9,9 @@ from helpers import ROOT, run_python
 
 import sparse_layers as sl
 
-PAGES = [
-    "README.md",
-    "README.zh-CN.md",
-    *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md"))),
-]
+READMES = ["README.md", "README.zh-CN.md"]
+MANUAL = [f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md"))]
+PAGES = READMES + MANUAL
 
 
 def blocks(page, language):
@@ -22,9 +20,10 @@ def blocks(page, language):
 
 
 def run_strictly(script, cwd):
-    """Run a script in a process where every warning of ours is an error."""
+    """Run a script in a seeded process where every warning of ours is an error."""
     launcher = (
-        "import runpy, sys, warnings, sparse_layers as sl;"
+        "import runpy, sys, warnings, numpy, paddle, sparse_layers as sl;"
+        "paddle.seed(0); numpy.random.seed(0);"
         f"sys.path.insert(0, {str(ROOT / 'examples')!r});"
         "warnings.simplefilter('error', sl.SparsityWarning);"
         f"runpy.run_path({str(script)!r}, run_name='__main__')"
@@ -39,7 +38,7 @@ def run_page(page, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES[:2])
+@pytest.mark.parametrize("page", READMES)
 def test_the_readme_prints_the_report_that_it_shows(page, tmp_path):
     def without_random_figures(text):
         return re.sub(r"\d\d\.\d%(?= +[\d.]+ kB)", "", text)
@@ -51,7 +50,7 @@ def test_the_readme_prints_the_report_that_it_shows(page, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES[2:] if blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page, "python")])
 def test_a_pages_code_runs_with_its_assertions(page, tmp_path):
     assert any("assert" in block for block in blocks(page, "python"))
     run_page(page, tmp_path)
@@ -73,7 +72,7 @@ def test_the_demo_raises_no_warning(tmp_path):
 
 
 def test_both_readmes_have_the_same_links_and_figures():
-    texts = [(ROOT / page).read_text(encoding="utf-8") for page in PAGES[:2]]
+    texts = [(ROOT / page).read_text(encoding="utf-8") for page in READMES]
 
     for pattern in (r"\(docs/[\w.-]+", r"\d+(?:\.\d+)+|\d+%"):
         english, chinese = (sorted(re.findall(pattern, text)) for text in texts)
