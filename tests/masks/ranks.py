@@ -232,6 +232,7 @@ for name, scenario in scenarios.items():
 (FOLDER / f"{RANK}.pickle").write_bytes(pickle.dumps(results))
 
 # Paddle 2.6 can crash while Python shuts down, so leave without that, once the other rank is done.
-while not (FOLDER / f"{1 - RANK}.pickle").exists():
-    time.sleep(0.05)
-os._exit(0)
+if not PADDLE_3:
+    while not (FOLDER / f"{1 - RANK}.pickle").exists():
+        time.sleep(0.05)
+    os._exit(0)
