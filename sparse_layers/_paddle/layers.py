@@ -138,6 +138,27 @@ def tensors_being_loaded() -> list[Tensor] | None:
     return None
 
 
+def state_being_loaded() -> tuple[nn.Layer, dict[str, Any]] | None:
+    """Return the layer and the state of a `Layer.set_state_dict` that has written nothing yet."""
+    for frame in paddle_frames():
+        found = frame.f_locals if "matched_param_state" in frame.f_code.co_varnames else {}
+        if found and not found["matched_param_state"]:
+            layer, state = found["self"], found["state_dict"]
+            return (layer, state) if found["use_structured_name"] else None
+    return None
+
+
+def is_being_cast() -> bool:
+    """Whether a `Layer` method that casts or moves its tensors has led to this call."""
+    codes = (nn.Layer._apply.__code__, nn.Layer.astype.__code__)
+    return any(frame.f_code in codes for frame in paddle_frames())
+
+
+def cast_dtype(layer: nn.Layer) -> Any:
+    """Return the dtype that a layer was made in or cast to. A move to a device makes it None."""
+    return layer._dtype
+
+
 def is_from_jit_load(layer: object) -> bool:
     """Whether `paddle.jit.load` made this layer. The two IRs have unrelated classes for it."""
     return is_instance_of(layer, "TranslatedLayer", "PirTranslatedLayer")

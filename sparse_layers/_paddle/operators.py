@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +32,17 @@ _CONSTANT_INPUTS = {"axis": "full_int_array", "kernel_size": "full_int_array", "
 # Old-IR spellings that some PIR operators also use.
 _SLOTS = {"w": "weight", "masterparam": "master_param"}
 _ATTRIBUTES = {"data_layout": "data_format", "trans_x": "transpose_x", "trans_y": "transpose_y"}
+# The value at which each of these attributes changes nothing.
+_NEUTRAL = {
+    "hardswish": {"threshold": 6, "scale": 6, "offset": 3},
+    "relu6": {"threshold": 6},
+    "swish": {"beta": 1},
+    "matmul": {"alpha": 1, "head_number": 1},
+    "mul": {"y_num_col_dims": 1},
+    "matmul_with_flatten": {"y_num_col_dims": 1},
+    "fc": {"activation_type": "", "padding_weights": False},
+    "pool2d": {"dilations": [1, 1]},
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,7 @@ class Operator:
         outputs: The output values, with the main output first.
         overwrites: Whether the operator may change a value that already exists.
         live: Paddle's own operator object, or None for an operator read from a file.
+        settings: The attributes that bear on the result, unlike notes for training or a device.
     """
 
     kind: str
@@ -61,6 +73,7 @@ class Operator:
     attributes: dict[str, Any]
     overwrites: bool = False
     live: Any = None
+    settings: frozenset[str] = frozenset()
 
     def keys(self, slot: str) -> list[Hashable]:
         """Return the keys of the values in one input slot, or an empty list if it is unused."""
@@ -76,22 +89,41 @@ def operand(op: Operator, slot: str) -> Value:
     return op.inputs[slot][0]
 
 
+def has_only(op: Operator, known: str) -> bool:
+    """Whether each input slot and each setting of `op` is among the words in `known`.
+
+    A rewrite names what it takes into account, and leaves an operator with anything else alone.
+    """
+    neutral = _NEUTRAL.get(op.kind, {})
+    idle = {name for name, value in neutral.items() if op.attributes.get(name) == value}
+    return {*op.inputs, *op.settings} <= {*known.split(), *idle}
+
+
 def scale_and_shift(op: Operator) -> tuple[float, float] | None:
     """Return `(a, b)` if `op` computes `a * x + b` with constant numbers."""
     found = op.attributes
-    if op.kind != "scale" or "scale" not in found or "scaletensor" in op.inputs:
+    is_plain = op.kind == "scale" and has_only(op, "x scale bias bias_after_scale")
+    if not is_plain or not {"scale", "bias"} <= found.keys():
         return None
     return found["scale"], found["bias"] * (1 if found["bias_after_scale"] else found["scale"])
 
 
 def is_frozen_norm(op: Operator) -> bool:
     """Whether `op` is a batch norm that uses its stored statistics, not the batch's."""
-    if op.kind != "batch_norm":
+    slots = "x mean variance scale bias momentumtensor"
+    known = f"{slots} momentum epsilon data_format is_test use_global_stats trainable_statistics"
+    if op.kind != "batch_norm" or not has_only(op, known):
         return False
     attributes = op.attributes
     return attributes["use_global_stats"] or (
         attributes["is_test"] and not attributes["trainable_statistics"]
     )
+
+
+def is_inference_dropout(op: Operator) -> bool:
+    """Whether `op` is a dropout that drops nothing. In one mode it still scales its input."""
+    known = "x p dropout_prob mode is_test seed seed_tensor fix_seed"
+    return op.kind == "dropout" and has_only(op, known) and op.attributes["is_test"]
 
 
 def is_value(candidate: object) -> bool:
@@ -160,12 +192,14 @@ def from_pir(
     inputs: Mapping[str, list[Value]],
     outputs: list[Value],
     raw_attributes: Mapping[str, Any],
+    settings: Iterable[str] = (),
 ) -> Operator:
     """Build an `Operator` from a PIR operator's parts, normalising slot and attribute names."""
     slots = {_SLOTS.get(slot, slot): values for slot, values in inputs.items() if values}
     attributes = {_ATTRIBUTES.get(name, name): value for name, value in raw_attributes.items()}
+    names = frozenset(_ATTRIBUTES.get(name, name) for name in settings)
     # A trailing underscore marks the in-place form.
-    return Operator(kind.rstrip("_"), slots, outputs, attributes, overwrites=kind.endswith("_"))
+    return Operator(kind.rstrip("_"), slots, outputs, attributes, kind.endswith("_"), None, names)
 
 
 def from_old_ir(
@@ -175,10 +209,17 @@ def from_old_ir(
     raw_attributes: Mapping[str, Any],
 ) -> Operator:
     """Build an `Operator` from an old-IR operator's parts, translating the names to PIR's."""
-    kind = _OLD_IR_KINDS.get(kind, kind.removesuffix("_v2"))
-    attributes = {
-        _OLD_IR_ATTRIBUTES.get(name, name.lower()): v for name, v in raw_attributes.items()
-    }
+    declared, kind = _declared_in_old_ir(kind), _OLD_IR_KINDS.get(kind, kind.removesuffix("_v2"))
+    names = {name: _OLD_IR_ATTRIBUTES.get(name, name.lower()) for name in raw_attributes}
+    attributes = {names[name]: value for name, value in raw_attributes.items()}
+    # Only some kernels read the undeclared ones that an earlier Paddle, or its passes, wrote.
+    settings = [
+        names[name]
+        for name, value in raw_attributes.items()
+        if name in declared
+        or name in _NEUTRAL.get(kind, ())
+        or (name.startswith("fuse_") and value)
+    ]
     if kind == "transpose":
         attributes["perm"] = attributes["axis"]
     if attributes.get("reduce_all"):
@@ -188,7 +229,15 @@ def from_old_ir(
     # A norm lists its stored statistics as outputs, unchanged in eval mode.
     read = {value.key for values in inputs.values() for value in values}
     results = [*written[:1], *(value for value in written[1:] if value.key not in read)]
-    return from_pir(kind, {slot.lower(): v for slot, v in inputs.items()}, results, attributes)
+    lower_case = {slot.lower(): values for slot, values in inputs.items()}
+    return from_pir(kind, lower_case, results, attributes, settings)
+
+
+def _declared_in_old_ir(kind: str) -> set[str]:
+    """Return the attributes that an old-IR operator's definition has, without those of all."""
+    definition = framework.OpProtoHolder.instance().op_proto_map.get(kind)
+    own = (a.name for a in (definition.attrs if definition else ()) if not a.extra)
+    return {name for name in own if not name.startswith("op_") and name != "use_cudnn"}
 
 
 def _from_live_pir(op: Any) -> Operator:
@@ -203,9 +252,8 @@ def _from_live_pir(op: Any) -> Operator:
         if slot in slots and _producer_name(slots[slot]) == f"pd_op.{constant}":
             raw_attributes[slot] = slots[slot].get_defining_op().attrs()["value"]
     inputs = {slot: _operand_values(live) for slot, live in slots.items()}
-    found = from_pir(
-        kind, inputs, [value_of(v) for v in op.results() if v.initialized()], raw_attributes
-    )
+    outputs = [value_of(v) for v in op.results() if v.initialized()]
+    found = from_pir(kind, inputs, outputs, raw_attributes, op.get_attr_names() if named else ())
     return replace(found, overwrites=found.overwrites or bool(op.num_regions()), live=op)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,15 +12,42 @@ import paddle
 from paddle import static
 
 from . import custom, programs
-from .operators import Operator, framework, in_block, key_of, pir
+from .operators import Operator, Value, framework, in_block, key_of, pir, within
 from .private import PrivateModule
 
 jit = PrivateModule("paddle.jit.api", "fusing a program as it is saved")
 
 
-def before_each_save(hook: Callable[[Any, Any, Mapping[str, Any]], None]) -> None:
+def before_each_save(hook: Callable[[Any, Any, MutableMapping[str, Any]], None]) -> None:
     """Have `paddle.jit.save` first call `hook(layer, input_spec, keywords)`. Repeats do nothing."""
     jit._register_save_pre_hook(hook)
+
+
+class _NoObstacleToHooks(list[Any]):
+    """An `output_spec` that passes `paddle.jit.save`'s test for one beside a hook."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def allow_hook(keywords: MutableMapping[str, Any]) -> None:
+    """Let a save with these keywords trace a post-hook that keeps the outputs' names and order."""
+    if isinstance(keywords.get("output_spec"), list):
+        keywords["output_spec"] = _NoObstacleToHooks(keywords["output_spec"])
+
+
+def all_operators() -> list[Operator]:
+    """Return the operators of the program that is being traced, with those of nested blocks."""
+    return list(within(static.default_main_program().global_block()))
+
+
+def program_inputs() -> list[Any]:
+    """Return the inputs of the program that is being traced."""
+    block = static.default_main_program().global_block()
+    if not framework.in_pir_mode():
+        return [variable for variable in block.vars.values() if variable.is_data]
+    fed = (op.result(0) for op in block.ops if op.name() == "pd_op.data")
+    return [value for value in fed if not value.persistable]
 
 
 def open_operators() -> list[Operator]:
@@ -56,14 +84,111 @@ def replace(
         block._remove_op(index)
         outputs = {"Out": result}
         block._insert_op(index, type=kind, inputs=given, outputs=outputs, attrs=dict(attributes))
+        result.desc.set_shape(list(old.outputs[0].shape))
         return result
-    pir.set_insertion_point(old.live)
-    try:
+    with inserting_before(old.live):
         output = custom.run(kind, inputs, attributes)
-    finally:
-        pir.set_insertion_point_to_block_end(block)
+    output.set_shape(result.shape)
     result.replace_all_uses_with(output)
     return output
+
+
+def interpose(value: Any, kind: str) -> None:
+    """Have every reader of a program's input read the custom operator `kind` of it instead."""
+    program = static.default_main_program()
+    if framework.in_pir_mode():
+        with _inserting_after(value.get_defining_op()):
+            output = custom.run(kind, {"X": value}, {})
+        _redirect(value, output)
+        return
+    block = program.global_block()
+    output = _like(block, value, value.shape)
+    for op in (op for each in program.blocks for op in each.ops):
+        op._rename_input(value.name, output.name)
+        op._rename_output(value.name, output.name)
+    block._insert_op(0, type=kind, inputs={"X": value}, outputs={"Out": output})
+
+
+def run_transposed(op: Operator, x: Value, order: Sequence[int], data_format: str) -> Any:
+    """Give `op` its input `x` in this order of axes, and turn its main output back.
+
+    Returns the value that now holds that output.
+    """
+    live, result = op.live, op.outputs[0].live
+    back = sorted(range(len(order)), key=order.__getitem__)
+    turned_shape = [result.shape[axis] for axis in order]
+    if not framework.in_pir_mode():
+        block, index = live.block, live.block.ops.index(live)
+        turned = _like(block, x.live, [x.shape[axis] for axis in order])
+        output = _like(block, result, turned_shape)
+        live._rename_input(x.live.name, turned.name)
+        live._rename_output(result.name, output.name)
+        live._set_attr(
+            "data_layout" if live.has_attr("data_layout") else "data_format", data_format
+        )
+        _insert_transpose(block, index + 1, output, result, back)
+        _insert_transpose(block, index, x.live, turned, order)
+        return result
+    with inserting_before(live):
+        live.operand(0).set_source(paddle.transpose(live.operand_source(0), order))
+    live.set_str_attr("data_format", data_format)
+    result.set_shape(turned_shape)
+    with _inserting_after(live):
+        output = paddle.transpose(result, back)
+    _redirect(result, output)
+    return output
+
+
+def as_output(value: Any) -> Any:
+    """Return `value`, or an alias of it if a custom operator of PIR writes it.
+
+    Where that operator is not loaded, `paddle.jit.load` crashes on such an output, and else raises.
+    """
+    return value.detach() if is_custom(value) else value
+
+
+def is_custom(value: Any) -> bool:
+    """Whether a custom operator of PIR writes `value`."""
+    writer = value.get_defining_op() if framework.in_pir_mode() else None
+    return writer is not None and writer.name().startswith("custom_op.")
+
+
+@contextmanager
+def inserting_before(op: Any) -> Iterator[None]:
+    """Inside the block, new operators go before this one of PIR."""
+    block = programs.open_block(static.default_main_program())
+    pir.set_insertion_point(op)
+    try:
+        yield
+    finally:
+        pir.set_insertion_point_to_block_end(block)
+
+
+@contextmanager
+def _inserting_after(op: Any) -> Iterator[None]:
+    with inserting_before(op):
+        pir.set_insertion_point_after(op)
+        yield
+
+
+def _redirect(old: Any, new: Any) -> None:
+    """Have the readers of the PIR value `old` read `new`, which is computed from `old`."""
+    old.replace_all_uses_with(new)
+    new.get_defining_op().operand(0).set_source(old)
+
+
+def _like(block: Any, variable: Any, shape: Sequence[int]) -> Any:
+    """Return a new old-IR variable of this shape, that is otherwise like `variable`."""
+    name = paddle.utils.unique_name.generate(f"{variable.name}_sparse_layers")
+    return block.create_var(
+        name=name, dtype=variable.dtype, shape=shape, stop_gradient=variable.stop_gradient
+    )
+
+
+def _insert_transpose(block: Any, index: int, x: Any, output: Any, order: Sequence[int]) -> None:
+    outputs = {"Out": output, "XShape": _like(block, x, [0, *x.shape])}
+    attributes = {"axis": list(order)}
+    block._insert_op(index, type="transpose2", inputs={"X": x}, outputs=outputs, attrs=attributes)
 
 
 def _copy_if_norm_statistic(value: Any, block: Any) -> Any:

@@ -8,13 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._paddle.operators import Operator, Value, operand, scale_and_shift
+from .._paddle.operators import (
+    Operator,
+    Value,
+    has_only,
+    is_frozen_norm,
+    is_inference_dropout,
+    operand,
+    scale_and_shift,
+)
 from .._utils.arrays import Array
 from .._utils.tensors import FLOAT_DTYPES, to_array
 from .constants import Constant, Role
 
 _COPIES = ("assign", "memcpy", "memcpy_d2h", "memcpy_h2d")
-_ARITHMETIC = ("add", "subtract", "multiply", "divide")
+ARITHMETIC = ("add", "subtract", "multiply", "divide")
 
 
 class Affine(NamedTuple):
@@ -44,15 +52,15 @@ class Affine(NamedTuple):
 def affine_of(op: Operator, constants: Mapping[Hashable, Constant]) -> Affine | None:
     """Return what an operator computes, if that is an affine step with finite constants."""
     found = None
-    if op.kind in _COPIES and "x" in op.inputs:
+    if op.kind in _COPIES and "x" in op.inputs and has_only(op, "x dst_place_type"):
         found = by_numbers(operand(op, "x").key, 1, 0)
-    elif op.kind == "dropout":
+    elif is_inference_dropout(op):
         found = _dropout(op, constants)
     elif numbers := scale_and_shift(op):
         found = by_numbers(operand(op, "x").key, *numbers)
-    elif op.kind in _ARITHMETIC:
+    elif op.kind in ARITHMETIC and has_only(op, "x y axis"):
         found = _arithmetic(op, constants)
-    elif op.kind == "batch_norm":
+    elif is_frozen_norm(op):
         found = _batch_norm(op, constants)
     is_finite = found and np.isfinite(found.scale).all() and np.isfinite(found.shift).all()
     return found if is_finite else None
@@ -67,7 +75,7 @@ def _dropout(op: Operator, constants: Mapping[Hashable, Constant]) -> Affine | N
     rate = found.get("dropout_prob", found.get("p"))
     if "p" in op.inputs and operand(op, "p").key in constants:
         rate = constants[operand(op, "p").key].value.item()
-    if not found["is_test"] or rate is None:
+    if not isinstance(rate, (int, float)):
         return None
     return by_numbers(
         operand(op, "x").key, 1 if found["mode"] == "upscale_in_train" else 1 - rate, 0

@@ -16,13 +16,13 @@ from .._paddle.graphs import Graph, Node
 from .._utils.tensors import array_dtype, to_array
 from ..model.layer_types import WAS_TIED
 from ..model.weights import LARGEST_CONSTANT_TABLE
-from .affine import Affine, affine_of, by_numbers
+from .affine import ARITHMETIC, Affine, affine_of, by_numbers
 from .constants import Constant, Role, fold_constants
 from .loaded import LoadedProgram, StepList
 from .members import add_layer, add_tensor, as_parameter
 from .products import Product, blank_layer, product_of
 from .recurrent import add_recurrent
-from .steps import MemberStep, OperatorStep, ScaleStep, Step
+from .steps import DivideStep, MemberStep, OperatorStep, ScaleStep, Step
 
 Item = TypeVar("Item", Node, Step)
 
@@ -123,13 +123,23 @@ class _Builder:
             return self._layer_step(node, self._products[node])
         if step := add_recurrent(self.model, node, self._constants):
             return step
+        return self._number_step(node) or (
+            node.run and OperatorStep(node.reads, node.writes, node.run)
+        )
+
+    def _number_step(self, node: Node) -> Step | None:
+        """Return the step for arithmetic with one float32 number, which the step itself holds.
+
+        No two are merged: the last bit of a result decides what a `floor` or a comparison gives.
+        """
         affine = _affine_of(node, self._constants)
-        # Paddle's `scale` is several times as fast as its broadcasting, but holds only float32.
-        factors = [self._constants[k].value.dtype for k in node.reads if k in self._constants]
-        if affine and affine.axis is None and factors == [paddle.float32]:
-            affine, output = self._fold_after(node, affine, lambda after: after.axis is None)
-            return ScaleStep((affine.x,), (output,), affine.scale.item(), affine.shift.item())
-        return node.run and OperatorStep(node.reads, node.writes, node.run)
+        numbers = [self._constants[key].value for key in node.reads if key in self._constants]
+        is_plain = affine and affine.axis is None and node.operator.kind in ARITHMETIC
+        if not (affine and is_plain and numbers[0].dtype == paddle.float32):
+            return None
+        if node.operator.kind == "divide":
+            return DivideStep((affine.x,), node.writes, numbers[0].item())
+        return ScaleStep((affine.x,), node.writes, affine.scale.item(), affine.shift.item())
 
     def _fold_after(
         self, node: Node, affine: Affine, fits: Callable[[Affine], bool]

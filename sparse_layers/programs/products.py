@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from .._paddle.operators import Operator, operand
+from .._paddle.operators import Operator, has_only, operand
 from .._utils.arrays import Array
 from .._utils.tensors import FLOAT_DTYPES, to_array
 from .affine import Affine, by_numbers
@@ -29,6 +29,19 @@ _LINEARS = {
     **dict.fromkeys(["matmul", "legacy_matmul", "mul", "matmul_with_flatten"], ("x", "y")),
     **dict.fromkeys(["fc", "linear_v2"], ("input", "weight")),
 }
+_KNOWN_IN_CONVOLUTIONS = (
+    "x input filter output_size output_padding strides paddings padding_algorithm dilations groups "
+    "data_format"
+)
+_KNOWN_IN_LINEARS = (
+    "x y input weight bias alpha transpose_x transpose_y transpose_weight x_num_col_dims "
+    "in_num_col_dims"
+)
+# All but the first four say how the table trains.
+_KNOWN_IN_EMBEDDINGS = (
+    "x ids weight padding_idx is_test sparse is_sparse grad_inplace is_distributed remote_prefetch "
+    "entry entry_config table_class table_names trainer_id epmap height_sections"
+)
 
 
 @dataclass(frozen=True)
@@ -58,11 +71,12 @@ class Product:
 def product_of(op: Operator, constants: Mapping[Hashable, Constant]) -> Product | None:
     """Return the product that an operator computes, if it has a weight that a layer can hold."""
     kind = op.kind.removeprefix("depthwise_")
-    if kind in _CONVOLUTIONS:
+    if kind in _CONVOLUTIONS and has_only(op, _KNOWN_IN_CONVOLUTIONS):
         return _convolution(op, _CONVOLUTIONS[kind], constants)
-    if kind in _LINEARS:
+    if kind in _LINEARS and has_only(op, _KNOWN_IN_LINEARS):
         return _linear(op, constants)
-    return _embedding(op, constants) if kind == "embedding" else None
+    is_embedding = kind == "embedding" and has_only(op, _KNOWN_IN_EMBEDDINGS)
+    return _embedding(op, constants) if is_embedding else None
 
 
 def is_weight(constant: Constant | None) -> bool:
@@ -76,8 +90,7 @@ def _convolution(
     found, key = op.attributes, operand(op, "filter").key
     x = operand(op, "input" if "input" in op.inputs else "x")
     settings = [value.key for value in op.inputs.get("output_size", ())]
-    extra = op.inputs.keys() - {"input", "x", "filter", "output_size"}
-    if extra or not is_weight(constants.get(key)) or not all(k in constants for k in settings):
+    if not is_weight(constants.get(key)) or not all(k in constants for k in settings):
         return None
     first, second, *kernel = constants[key].value.shape
     groups, is_last = max(found["groups"], 1), found["data_format"].endswith("C")
@@ -114,8 +127,7 @@ def _linear(op: Operator, constants: Mapping[Hashable, Constant]) -> Product | N
     found = op.attributes
     x, weight = (operand(op, slot) for slot in _LINEARS[op.kind])
     biases = [constants.get(key) for key in op.keys("bias")]
-    is_plain = not (found.get("transpose_x") or found.get("activation_type")) and all(biases)
-    if not (is_plain and is_weight(constants.get(weight.key))):
+    if found.get("transpose_x") or not (all(biases) and is_weight(constants.get(weight.key))):
         return None
     shape = constants[weight.key].value.shape
     if len(shape) != 2 or x.key in constants:
@@ -127,6 +139,8 @@ def _linear(op: Operator, constants: Mapping[Hashable, Constant]) -> Product | N
     own = by_numbers(x.key, found.get("alpha", 1), 0)
     for bias in filter(None, biases):
         shift = to_array(bias.value).astype(np.float64).ravel()
+        if shift.size != 1 and bias.value.shape not in ([outputs], [1, outputs]):
+            return None
         own = own._replace(shift=shift, axis=-1, role=bias.role)
     layer = partial(nn.Linear, inputs, outputs)
     return Product(x.key, weight.key, layer, step, -1, outputs, np.asarray, own, is_transposed)

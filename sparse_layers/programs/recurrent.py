@@ -9,6 +9,7 @@ import paddle
 from paddle import nn
 
 from .._paddle.graphs import Node
+from .._paddle.operators import has_only
 from .constants import Constant, Role
 from .members import add_layer
 from .products import is_weight
@@ -21,13 +22,17 @@ _LAYERS = {
     "RNN_RELU": partial(nn.SimpleRNN, activation="relu"),
 }
 _PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+_KNOWN = (
+    "x input prestate pre_state weightlist weight_list sequencelength sequence_length "
+    "dropout_state_in dropout_prob is_bidirec input_size hidden_size num_layers mode seed is_test"
+)
 
 
 def add_recurrent(
     model: nn.Layer, node: Node, constants: Mapping[Hashable, Constant]
 ) -> RecurrentStep | None:
     """If `node` is an `rnn` with stored weights, add its layer to `model` and return its step."""
-    if node.operator.kind != "rnn":
+    if node.operator.kind != "rnn" or not has_only(node.operator, _KNOWN):
         return None
     found = node.operator.attributes
     slots = {slot.replace("_", ""): node.operator.keys(slot) for slot in node.operator.inputs}

@@ -36,13 +36,23 @@ class OperatorStep(Step):
 
 @dataclass(frozen=True)
 class ScaleStep(Step):
-    """Computes `scale * x + shift` in one pass."""
+    """Multiplies by a number or adds one, several times as fast as Paddle's broadcasting."""
 
     scale: float
     shift: float
 
     def __call__(self, model: nn.Layer, *values: Any) -> list[Any]:
         return [paddle.scale(values[0], self.scale, self.shift)]
+
+
+@dataclass(frozen=True)
+class DivideStep(Step):
+    """Divides by a number. A product with the reciprocal would round differently."""
+
+    divisor: float
+
+    def __call__(self, model: nn.Layer, *values: Any) -> list[Any]:
+        return [values[0] / paddle.full([], self.divisor, values[0].dtype)]
 
 
 @dataclass(frozen=True)

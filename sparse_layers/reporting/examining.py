@@ -46,6 +46,11 @@ class KernelChoice:
         """Store this record on `layer`, where `report` will find it."""
         vars(layer).setdefault(_CHOICES, {})[self.entry.weight] = self
 
+    @staticmethod
+    def on(layer: nn.Layer) -> list[KernelChoice]:
+        """Return the records that are stored on `layer`."""
+        return list(vars(layer).get(_CHOICES, {}).values())
+
 
 @dataclass(frozen=True)
 class Acceleration:
@@ -58,6 +63,12 @@ class Acceleration:
     def leave_on(self, model: nn.Layer) -> None:
         """Store this record on `model`, where `report` will find it."""
         vars(model)[_ACCELERATION] = self
+
+    @staticmethod
+    def remove_from(model: nn.Layer) -> None:
+        """Delete the records of `model` and its parts, which were measured with other weights."""
+        for layer in model.sublayers(include_self=True):
+            vars(layer).pop(_ACCELERATION, None)
 
 
 def report(model: nn.Layer, example: Any = None) -> Report:
@@ -130,7 +141,7 @@ def _packed_entries(
     """Yield each packed weight's layer and report entry, after checking the packed data."""
     seen = set()
     for named in named_layers:
-        for choice in vars(named.layer).get(_CHOICES, {}).values():
+        for choice in KernelChoice.on(named.layer):
             if choice.check and id(choice) not in seen:
                 seen.add(id(choice))
                 fault = choice.check(named.layer)

@@ -14,6 +14,7 @@ from ..._utils.arrays import Array
 from ...model.layer_types import PACKED, is_lora_linear, layouts_of
 from . import operators, packing
 from .building import load_kernels
+from .packed_state import PackedBuffers
 from .saving import fuse_when_saved
 
 _CONVERTIBLE: tuple[type[nn.Layer], ...] = (nn.Linear, nn.Conv2D, *_paddle.torch_style_linears())
@@ -46,6 +47,16 @@ class Kernel:
         operands, steps = ([packed], []) if bias is None else ([packed, bias], ["add"])
         return custom.run(*operators.layer(x, operands, self.attributes, steps))
 
+    @paddle.jit.not_to_static
+    @_paddle.hidden_from_sot
+    def run_as(self, layer: nn.Layer, x: Any, packed: Any, bias: Any) -> Any:
+        """Run the operator for a converted layer, in float32 even if the layer has been cast."""
+        dtype = _paddle.cast_dtype(layer) or getattr(bias, "dtype", "float32")
+        if str(dtype).lower().endswith(("float32", "fp32")):
+            return self.run(x, packed, bias)
+        bias = None if bias is None else bias.astype("float32")
+        return self.run(x.astype("float32"), packed, bias).astype(x.dtype)
+
     def _check_traced(self, x: Value) -> None:
         """Raise ValueError for an input that the operator would refuse only once it is served."""
         inputs, axis = self.attributes["inputs"], -1 if self.attributes["channels_last"] else 1
@@ -65,7 +76,8 @@ class Packed(nn.Layer):
 
     def forward(self, x: Tensor | None = None, input: Tensor | None = None) -> Tensor:
         # Conv2D names its argument `x`, and Linear `input`.
-        return self._sparse_kernel.run(input if x is None else x, self.weight_packed, self.bias)
+        x = input if x is None else x
+        return self._sparse_kernel.run_as(self, x, self.weight_packed, self.bias)
 
     def extra_repr(self) -> str:
         sizes = self._sparse_kernel.attributes
@@ -157,6 +169,8 @@ def convert(layer: nn.Layer, packed: Tensor) -> None:
     vars(layer).pop("forward", None)  # from `mask_adapters`
     del layer.weight
     layer.register_buffer(PACKED, packed)
+    buffers = PackedBuffers(_paddle.own_buffers(layer))
+    _paddle.set_tables(layer, _paddle.own_parameters(layer), buffers)
     layer.__class__ = _packed_class(type(layer))
 
 

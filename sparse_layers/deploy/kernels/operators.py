@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..._paddle import custom
 
 LAYER = "sparse_layers_layer"
+INPUT = "sparse_layers_input"
 GEOMETRY = ("inputs", "outputs", "window", "channels_last")
 SAME_PADDING = -1
 
@@ -66,3 +67,21 @@ def attention(q: Any, k: Any, v: Any, mask: Any, axes: Sequence[int], scale: flo
     """Return `softmax(scale * q k^T + mask) v`. `csrc/op_attention.h` explains `axes`."""
     inputs = {"Q": q, "K": k, "V": v, "Mask" + custom.OPTIONAL: mask}
     return Call("sparse_layers_attention", inputs, {"axes": list(axes), "scale": float(scale)})
+
+
+def resize(x: Any, size: Any, sides: Any, scale: Any, settings: Mapping[str, Any]) -> Call:
+    """Return what Paddle's `nearest_interp` or `bilinear_interp` gives without oneDNN.
+
+    `settings` are that operator's attributes. The three optional inputs take precedence over them.
+    """
+    optional = {"Size": size, "Sides" + custom.LIST: sides, "Scale": scale}
+    inputs = {"X": x} | {slot + custom.OPTIONAL: value for slot, value in optional.items()}
+    attributes = {
+        "method": settings["interp_method"],
+        "axes": settings["data_format"],
+        "output": [settings[f"out_{axis}"] for axis in "dhw"],
+        "factors": " ".join(map(repr, settings["scale"])),  # an attribute cannot hold doubles
+        "align_corners": settings["align_corners"],
+        "align_mode": settings["align_mode"],
+    }
+    return Call("sparse_layers_resize", inputs, attributes)

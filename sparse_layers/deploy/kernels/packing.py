@@ -94,12 +94,18 @@ def is_intact(packed: Array) -> bool:
     return _checksum(data[:start]) == 0 and _checksum(data[start:]) == panel_checksum
 
 
+def sizes_of(packed: Array) -> list[int]:
+    """Return a packed weight's groups, rows and channels in a group, and kernel positions."""
+    return np.frombuffer(packed[:_LINE].tobytes(), "<u4", 4, len(_MAGIC) + 4).tolist()
+
+
 def unpack(packed: Array) -> tuple[Array, int]:
     """Return a packed weight's matrices and number of groups. An int8 weight gives its integers."""
     if not is_intact(packed):
         raise ValueError("a weight that is packed for the sparse kernels is damaged")
     data = packed.tobytes()
-    version, groups, rows, channels, taps = map(int, np.frombuffer(data, "<u4", 5, len(_MAGIC)))
+    version = int(np.frombuffer(data, "<u4", 1, len(_MAGIC))[0])
+    groups, rows, channels, taps = sizes_of(packed)
     if not 1 <= version <= VERSION:
         raise ValueError(f"its kernels' weights have version {version}; upgrade sparse_layers")
     if groups * rows * channels * taps > max(2**24, 1000 * len(data)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import MutableMapping
 from typing import Any
 
 import paddle
@@ -11,7 +11,6 @@ from paddle import nn
 
 from ... import _paddle
 from ..._paddle import rewriting
-from ..._utils.warnings import warn
 from ...model.copies import unwrapped
 from ...model.layer_types import has_packed_layers
 from .fusion import fuse
@@ -22,7 +21,7 @@ def fuse_when_saved() -> None:
     rewriting.before_each_save(_before_save)
 
 
-def _before_save(model: object, input_spec: object, keywords: Mapping[str, Any]) -> None:
+def _before_save(model: object, input_spec: object, keywords: MutableMapping[str, Any]) -> None:
     """Arrange for the pass to run at the end of the trace that `paddle.jit.save` is starting."""
     if not isinstance(model, nn.Layer) or not has_packed_layers(model):
         return
@@ -30,10 +29,8 @@ def _before_save(model: object, input_spec: object, keywords: Mapping[str, Any])
     for hook in _paddle.post_hooks(model).values():
         if isinstance(hook, _FuseOnce):
             hook.withdraw(model)
-    if keywords.get("output_spec") is None:
-        _FuseOnce(model)
-    else:
-        warn("a program that is saved with output_spec is not fused, and so is slower")
+    rewriting.allow_hook(keywords)
+    _FuseOnce(model)
 
 
 class _FuseOnce:

@@ -414,3 +414,37 @@ def test_inspect_names_packed_weights_and_spares_the_stem(tmp_path, inspect):
     assert "input channels" in stem
     assert body.startswith("body.weight_packed")
     assert "which skip 50%" in body
+
+
+class Pooling(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.out = nn.Linear(8, 8)
+
+    def forward(self, q, k, v, mask):
+        return self.out(F.softmax(paddle.matmul(q, k, transpose_y=True) + mask) @ v)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 6), (5, 1), (1, 1)])
+def test_a_mask_may_turn_out_to_broadcast_a_query_or_a_key(queries, keys, tmp_path):
+    model = sl.sparsify(Pooling())
+    shapes = [2, 2, queries, 8], [2, 2, keys, 8], [2, 2, 6, 8], [2, 1, 5, 6]
+    inputs = [paddle.randn(shape) for shape in shapes]
+    specs = [*(InputSpec([None, 2, None, 8]) for _ in "qkv"), InputSpec([None, 1, None, None])]
+
+    sl.export(sl.accelerate(model, inputs), prefix := str(tmp_path / "net"), specs)
+
+    assert left_unfused(prefix) == []
+    assert_matches(paddle.jit.load(prefix)(*inputs), model(*inputs))
+
+
+def test_a_program_of_some_outputs_is_fused_too(tmp_path):
+    model, x = sl.sparsify(Wired(softmaxes)), paddle.randn([2, 8, 4, 4])
+    fast = paddle.jit.to_static(sl.accelerate(model, x), [InputSpec(x.shape)], full_graph=True)
+    first = 0 if PADDLE_3 else fast(x)[0]
+
+    paddle.jit.save(fast, prefix := str(tmp_path / "net"), output_spec=[first])
+
+    assert left_unfused(prefix) == []
+    (output,) = predict(prefix, x)
+    assert_matches(output, model(x)[0])

@@ -33,15 +33,19 @@ Shape padded(Shape mask) {
   return mask;
 }
 
+// Returns the size that two sizes broadcast to, if they can.
+int64_t broadcast(int64_t size, int64_t other) {
+  return size == 1 || (size == kUnknown && other > 1) ? other : size;
+}
+
 Shape attended(const Shape& q, const Shape& k, const Shape& v, const Shape& mask,
                const std::vector<int>& axes) {
   Shape sizes = in_order(q, axes, kQueries), shape(4);
   const Shape keys = in_order(k, axes, kKeys), rows = in_order(v, axes, kValues);
   for (const Shape& other : {keys, rows, padded(mask)}) {
-    for (int i = 0; i < 2; ++i) {
-      if (sizes[i] == 1 || (sizes[i] == kUnknown && other[i] > 1)) sizes[i] = other[i];
-    }
+    for (int i = 0; i < 2; ++i) sizes[i] = broadcast(sizes[i], other[i]);
   }
+  sizes[2] = broadcast(sizes[2], padded(mask)[2]);
   sizes[3] = rows[3];
   const Shape places = in_order({0, 1, 2, 3}, axes, kOutputs);
   for (int i = 0; i < 4; ++i) shape[places[i]] = sizes[i];
@@ -53,7 +57,7 @@ std::vector<Shape> attention_shape(const Shape& q, const Shape& k, const Shape& 
   return inferred(4, [&] { return attended(q, k, v, mask ? *mask : Shape(), axes); });
 }
 
-// Computes softmax(scale * q k^T + mask) v.
+// Computes softmax(scale * q k^T + mask) v. The mask may broadcast a single query or key.
 std::vector<Tensor> attention(const Tensor& given_q, const Tensor& given_k, const Tensor& given_v,
                               Optional<Tensor> given_mask, const std::vector<int>& axes,
                               float scale) {
@@ -66,15 +70,15 @@ std::vector<Tensor> attention(const Tensor& given_q, const Tensor& given_k, cons
                 queries = in_order(q.shape(), axes, kQueries);
     const Shape keys = in_order(k.shape(), axes, kKeys), rows = in_order(v.shape(), axes, kValues);
     const auto fits = [](int64_t size, int64_t wanted) { return size == wanted || size == 1; };
-    bool matches = keys[3] == queries[3] && rows[2] == keys[2] && fits(masks[2], out[2]) &&
-                   fits(masks[3], keys[2]);
+    bool matches = keys[3] == queries[3] && rows[2] == broadcast(keys[2], masks[3]) &&
+                   fits(masks[2], out[2]) && fits(masks[3], rows[2]);
     for (const Shape& shape : {queries, keys, rows, masks}) {
       matches = matches && fits(shape[0], out[0]) && fits(shape[1], out[1]);
     }
     require(matches, "attention cannot combine queries ", queries, ", keys ", keys, ", values ",
             rows, " and a mask ", masks);
     if (y.numel() == 0) return y;
-    if (k.numel() == 0) return paddle::experimental::zeros_like(y);
+    if (k.numel() == 0 || v.numel() == 0) return paddle::experimental::zeros_like(y);
     const auto heads = [&](const Tensor& tensor, Operand operand) {
       const Shape s = in_order(strides_of(tensor.shape()), axes, operand);
       return Heads<const float>{values<float>(tensor, "input"), s[0], s[1], s[2], s[3]};
@@ -83,7 +87,7 @@ std::vector<Tensor> attention(const Tensor& given_q, const Tensor& given_k, cons
     compute(Attention{out[0],
                       out[1],
                       out[2],
-                      keys[2],
+                      rows[2],
                       keys[3],
                       out[3],
                       heads(q, kQueries),

@@ -1,8 +1,11 @@
 // The Paddle operators. Saved programs name their inputs and attributes, which must never change.
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <cmath>
 #include <deque>
 #include <functional>
+#include <iterator>
 #include <map>
 #include <mutex>
 #include <sstream>
@@ -28,10 +31,12 @@ namespace {
 // Each header depends on the earlier ones. They share this file, since Paddle's compile slowly.
 #include "op_support.h"
 #include "op_memory.h"
+#include "op_input.h"
 #include "op_steps.h"
 #include "op_product.h"
 #include "op_reductions.h"
 #include "op_attention.h"
+#include "op_resize.h"
 
 // Paddle reads the inputs of an operator from these functions' signatures.
 using Type = const DataType&;
@@ -42,12 +47,23 @@ Types unary_type(Type) { return {DataType::FLOAT32}; }
 Types gate_type(Type, Type) { return {DataType::FLOAT32}; }
 Types layer_norm_type(Type, Type, Type) { return {DataType::FLOAT32}; }
 Types attention_type(Type, Type, Type, Maybe) { return {DataType::FLOAT32}; }
+Types resize_type(Type, Maybe, Optional<Types>, Maybe) { return {DataType::FLOAT32}; }
 Types fixed_layer_type(Type, Type, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe) {
   return {DataType::FLOAT32};
 }
 
 }  // namespace
 }  // namespace sparse_layers
+
+PD_BUILD_OP(sparse_layers_input)
+    .Inputs({"X"})
+    .Outputs({"Out"})
+    .SetKernelFn(PD_KERNEL(sparse_layers::input));
+
+PD_BUILD_GRAD_OP(sparse_layers_input)
+    .Inputs({paddle::Grad("Out")})
+    .Outputs({paddle::Grad("X")})
+    .SetKernelFn(PD_KERNEL(sparse_layers::input_gradient));
 
 PD_BUILD_OP(sparse_layers_layer)
     .Inputs({"X", paddle::Vec("Operands")})
@@ -108,6 +124,16 @@ PD_BUILD_OP(sparse_layers_attention)
     .SetKernelFn(PD_KERNEL(sparse_layers::attention))
     .SetInferShapeFn(PD_INFER_SHAPE(sparse_layers::attention_shape))
     .SetInferDtypeFn(PD_INFER_DTYPE(sparse_layers::attention_type));
+
+PD_BUILD_OP(sparse_layers_resize)
+    .Inputs({"X", paddle::Optional("Size"), paddle::Optional(paddle::Vec("Sides")),
+             paddle::Optional("Scale")})
+    .Attrs({"method: std::string", "axes: std::string", "output: std::vector<int>",
+            "factors: std::string", "align_corners: bool", "align_mode: int"})
+    .Outputs({"Out"})
+    .SetKernelFn(PD_KERNEL(sparse_layers::resize))
+    .SetInferShapeFn(PD_INFER_SHAPE(sparse_layers::resize_shape))
+    .SetInferDtypeFn(PD_INFER_DTYPE(sparse_layers::resize_type));
 
 PD_BUILD_OP(sparse_layers_product)
     .Inputs({"X", "Packed", paddle::Optional("Bias"), paddle::Optional("Mean"),

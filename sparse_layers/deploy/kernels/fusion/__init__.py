@@ -16,6 +16,7 @@ from ...._paddle.operators import is_value, key_of
 from ..operators import LAYER
 from .attention import fuse_attention
 from .graph import Graph
+from .onednn import guard_inputs, put_channels_first, replace_leaky_relus, replace_resizing
 from .reductions import replace_reductions
 from .steps import fuse_steps
 
@@ -29,7 +30,7 @@ def fuse(outputs: Any) -> Any:
     readers.update(key_of(value) for value in paddle.utils.flatten(outputs) if is_value(value))
     graph = Graph(rewriting.open_operators(), readers)
     calls = fuse_steps(graph)
-    dense = replace_reductions(graph, calls) | fuse_attention(graph)
+    dense = replace_reductions(graph, calls) | fuse_attention(graph) | replace_resizing(graph)
     # Our operators have no backward pass, and a larger model's other parts may still be trained.
     calls |= {op: dense[op] for op in graph.in_line_with(LAYER) & dense.keys()}
     replaced: dict[Hashable, Any] = {}
@@ -41,8 +42,12 @@ def fuse(outputs: Any) -> Any:
         kind, inputs, attributes = calls[op]
         inputs = {slot: paddle.utils.map_structure(current, v) for slot, v in inputs.items()}
         replaced[op.outputs[0].key] = rewriting.replace(op, kind, inputs, attributes)
+    replaced |= put_channels_first()
+    replaced |= replace_leaky_relus()
+    guard_inputs()
+    outputs = paddle.utils.map_structure(current, outputs)
+    # Once for each value, since Paddle saves a value that is returned twice as one output.
+    replaced = {
+        key_of(v): rewriting.as_output(v) for v in paddle.utils.flatten(outputs) if is_value(v)
+    }
     return paddle.utils.map_structure(current, outputs)
-
-
-def fuse_traced(model: object, inputs: object, outputs: object) -> None:
-    """Do nothing. Models that earlier releases pickled name this function as their hook."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...._paddle.operators import Operator, Value, is_float32, operand, scale_and_shift
+from ...._paddle.operators import Operator, Value, is_float32, operand
 from .. import operators
 from .graph import Graph, is_identity_dropout, other_operand
 
@@ -46,8 +46,9 @@ class _Match:
         v, v_axes = self._source(operand(second, "y"), v_order, any_order=True)
         if second.attributes["transpose_x"] or not all(map(_is_heads, (q, k, v))):
             return None
-        if mask and (len(mask.shape) > 4 or _widens_scores(mask, first.outputs[0])):
+        if (mask and len(mask.shape) > 4) or second.attributes.get("alpha", 1) != 1:
             return None
+        self.scale *= first.attributes.get("alpha", 1)
         self.ops.append(second)
         y_axes, after = _IN_ORDER, self.graph.only_reader(second)
         if after and after.kind == "transpose" and _order_of(after)[3] == 3:
@@ -91,8 +92,8 @@ class _Match:
 
     def _take_scale(self, value: Value) -> Operator | None:
         """Take in and return the operator that gives `value`, if it multiplies by a number."""
-        op = self.graph.only_writer(value, "scale")
-        numbers = op and scale_and_shift(op)
+        op = self.graph.only_writer(value, "scale", "divide")
+        numbers = op and self.graph.scale_and_shift(op)
         if not op or not numbers or numbers[1]:
             return None
         self.scale *= numbers[0]
@@ -102,11 +103,6 @@ class _Match:
 
 def _is_heads(value: Value) -> bool:
     return len(value.shape) == 4 and is_float32(value)
-
-
-def _widens_scores(mask: Value, scores: Value) -> bool:
-    """Whether adding the mask is known to broadcast the scores along their queries or keys."""
-    return any(own == 1 != other for own, other in zip(scores.shape[:1:-1], mask.shape[::-1]))
 
 
 def _order_of(transpose: Operator) -> list[int]:

@@ -45,7 +45,7 @@ def _softmax(op: Operator) -> operators.Call | None:
 def _gate(op: Operator, graph: Graph) -> operators.Call | None:
     """Return the call for squeeze-and-excitation: images times factors from their own means."""
     for x, factors in permutations((operand(op, "x"), operand(op, "y"))):
-        if len(x.shape) != 4 or tuple(factors.shape[1:]) != (x.shape[1], 1, 1):
+        if len(x.shape) != 4 or x.shape[1] < 0 or tuple(factors.shape[1:]) != (x.shape[1], 1, 1):
             continue
         # Only the factors' origin shows that the two have the same number of images.
         step = graph.writer(factors)
@@ -76,11 +76,7 @@ def _pool(op: Operator) -> operators.Call | None:
     is_plain = found["padding_algorithm"] == "EXPLICIT" and not found["ceil_mode"]
     is_average = found["pooling_type"] == "avg"
     # Paddle's own kernels disagree on how padding counts in an average.
-    if (
-        (is_average and any(found["paddings"]))
-        or not is_plain
-        or set(found.get("dilations", [1])) != {1}
-    ):
+    if (is_average and any(found["paddings"])) or not is_plain:
         return None
     sides = found["paddings"]
     padding = zip(sides, sides) if len(sides) == 2 else zip(sides[::2], sides[1::2])

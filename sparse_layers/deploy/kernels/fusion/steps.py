@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from math import prod
 
-from ...._paddle.operators import Operator, Value, is_frozen_norm, operand, scale_and_shift
+from ...._paddle.operators import Operator, Value, is_frozen_norm, operand
 from .. import operators
 from .graph import Graph, is_identity_dropout, other_operand, writes_in_place
 
@@ -26,6 +26,7 @@ class _Stage(IntEnum):
 class _Chain:
     """A product, and the steps that are fused into it as far as the operator `last`."""
 
+    graph: Graph
     product: Operator
     last: Operator
     operands: list[Value]
@@ -34,10 +35,10 @@ class _Chain:
     stage: _Stage = _Stage.FIRST
 
     @classmethod
-    def starting_at(cls, op: Operator) -> _Chain:
-        found = op.attributes
+    def starting_at(cls, op: Operator, graph: Graph) -> _Chain:
+        steps, numbers = op.attributes["steps"].split(), list(op.attributes["numbers"])
         (slot,) = set(op.inputs) - {"x", "0"}
-        return cls(op, op, list(op.inputs[slot]), found["steps"].split(), list(found["numbers"]))
+        return cls(graph, op, op, list(op.inputs[slot]), steps, numbers)
 
     def call(self) -> operators.Call:
         x = operand(self.product, "x" if "x" in self.product.inputs else "0")
@@ -69,7 +70,7 @@ class _Chain:
         other = other_operand(op, output) if op.kind in ("add", "multiply") else None
         if other and self._is_per_channel(other):
             self._append(op.kind, other)
-        elif (numbers := scale_and_shift(op)) and op.keys("x") == [output.key]:
+        elif (numbers := self.graph.scale_and_shift(op)) and op.keys("x") == [output.key]:
             self._append("scale")
             self.numbers += numbers
         elif is_frozen_norm(op) and self._normalizes_channels(op):
@@ -124,7 +125,7 @@ def fuse_steps(graph: Graph) -> dict[Operator, operators.Call]:
         if writes_in_place(op):
             open_chains.clear()  # a fused product runs later than it did, at its last operator
         elif op.kind == operators.LAYER:
-            chains.append(chain := _Chain.starting_at(op))
+            chains.append(chain := _Chain.starting_at(op, graph))
         if chain and (reader := graph.only_reader(op)):
             open_chains.setdefault(reader, []).append(chain)
     return {chain.last: chain.call() for chain in chains if chain.last is not chain.product}

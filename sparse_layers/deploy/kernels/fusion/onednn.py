@@ -1,0 +1,98 @@
+"""Keeping a program clear of the faults that Paddle has when a predictor uses oneDNN.
+
+Paddle keeps one flag for a thread: whether its oneDNN tensors are channels-last. Any operator in
+that format sets it for good, and Paddle then turns the axes of tensors that were never turned.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from ...._paddle import rewriting
+from ...._paddle.operators import Operator, has_only, is_float32, operand
+from .. import operators
+from .graph import Graph
+
+# These read their format only to find the channels of their first input and their main output.
+_WITH_FORMAT = {
+    *(f"{kind}_interp" for kind in ("linear", "bilinear", "trilinear", "bicubic", "nearest")),
+    *(
+        f"{kind}{end}"
+        for kind in ("conv2d", "conv3d", "depthwise_conv2d")
+        for end in ("", "_transpose")
+    ),
+    *("pool2d", "pool3d", "lp_pool2d", "batch_norm", "sync_batch_norm", "group_norm", "lrn"),
+    *("pad3d", "prelu", "affine_channel", "interp_antialias", "temporal_shift"),
+    *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
+}
+_KNOWN_IN_RESIZING = (
+    "x out_size outsize size_tensor sizetensor scale_tensor scale data_format out_d out_h out_w "
+    "interp_method align_corners align_mode"
+)
+
+
+def replace_resizing(graph: Graph) -> dict[Operator, operators.Call]:
+    """Return the call that replaces each interpolation that oneDNN would take over.
+
+    Its nearest neighbour is another than Paddle's, and on Paddle 3.3 it fails for any size.
+    """
+    calls = {}
+    for op in graph.operators:
+        is_known = op.kind in ("nearest_interp", "bilinear_interp") and has_only(
+            op, _KNOWN_IN_RESIZING
+        )
+        # The oldest form of the operator has a single factor, and other rules.
+        if is_known and isinstance(op.attributes["scale"], list) and is_float32(operand(op, "x")):
+            slots = {slot.replace("_", ""): [v.live for v in op.inputs[slot]] for slot in op.inputs}
+            (x,), (size,) = slots["x"], slots.get("outsize", [None])
+            (scale,) = slots.get("scaletensor") or slots.get("scale", [None])
+            calls[op] = operators.resize(x, size, slots.get("sizetensor"), scale, op.attributes)
+    return calls
+
+
+def replace_leaky_relus() -> dict[Hashable, Any]:
+    """Write each leaky ReLU after one of Paddle's operators as a PReLU, and return those by key.
+
+    Paddle 3.3 crashes as it fuses a leaky ReLU into a oneDNN operator. The old IR does not.
+    """
+    replaced = {}
+    for op in rewriting.all_operators():
+        if op.kind == "leaky_relu" and "negative_slope" in op.attributes and not op.overwrites:
+            x = operand(op, "x")
+            if (
+                is_float32(x)
+                and has_only(op, "x negative_slope")
+                and not rewriting.is_custom(x.live)
+            ):
+                with rewriting.inserting_before(op.live):
+                    slope = paddle.full([1], op.attributes["negative_slope"], "float32")
+                    replaced[op.outputs[0].key] = output = nn.functional.prelu(x.live, slope)
+                op.outputs[0].live.replace_all_uses_with(output)
+    return replaced
+
+
+def put_channels_first() -> dict[Hashable, Any]:
+    """Run each channels-last operator of the traced program channels-first, between transposes.
+
+    Returns the values that stand for those operators' outputs, by the outputs' keys.
+    """
+    found = (op for op in rewriting.all_operators() if op.kind in _WITH_FORMAT)
+    last = [op for op in found if op.attributes["data_format"].endswith("C")]
+    return {op.outputs[0].key: _transpose_around(op) for op in last}
+
+
+def guard_inputs() -> None:
+    """Pass the traced program's inputs through the operator that clears another program's flag."""
+    for value in rewriting.program_inputs():
+        rewriting.interpose(value, operators.INPUT)
+
+
+def _transpose_around(op: Operator) -> Any:
+    x = operand(op, "input" if "input" in op.inputs else "x")
+    old, last = op.attributes["data_format"], len(x.shape) - 1
+    order = [0, last, *range(1, last)] if last > 1 else list(range(last + 1))
+    return rewriting.run_transposed(op, x, order, f"NC{old[1:-1]}")
