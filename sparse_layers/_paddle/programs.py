@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import paddle
@@ -118,6 +119,40 @@ def _multiply_in_old_ir(block: Any, target: Any, mask: Any) -> None:
         block.append_op(
             type="elementwise_mul", inputs={"X": target, "Y": factor}, outputs={"Out": target}
         )
+
+
+def keep_masks_with_updates(program: Any, is_mask: Callable[[str], bool]) -> None:
+    """Make a program, and its clones, keep the masking operators whenever an update is fetched.
+
+    Given updates in `fetch_list`, the old IR's executor drops every other optimizer operator. A
+    PIR program always runs whole.
+    """
+    if not _is_pir(program):
+        vars(program)["clone"] = partial(_clone, program, is_mask)
+        vars(program)["_prune_with_input"] = partial(_prune_with_masks, program, is_mask)
+
+
+def _clone(program: Any, is_mask: Callable[[str], bool], /, *args: Any, **kwargs: Any) -> Any:
+    clone = type(program).clone(program, *args, **kwargs)
+    keep_masks_with_updates(clone, is_mask)
+    return clone
+
+
+def _prune_with_masks(
+    program: Any, is_mask: Callable[[str], bool], feeded_var_names: Any, targets: Any
+) -> Any:
+    """Cut a program down to `targets`, with the masking operators if a target is an operator."""
+    targets = list(targets) if isinstance(targets, list) else [targets]
+    if any(isinstance(target, framework.Operator) for target in targets):
+        cast_masks: set[str] = set()
+        for op in (op for block in program.blocks for op in block.ops):
+            if any(is_mask(name) or name in cast_masks for name in op.input_arg_names):
+                targets.append(op)
+                if op.type == "cast":
+                    cast_masks.update(op.output_arg_names)
+    pruned = type(program)._prune_with_input(program, feeded_var_names, targets)
+    keep_masks_with_updates(pruned, is_mask)
+    return pruned
 
 
 def register_pass(name: str, transform: Callable[[Any, Any], None]) -> None:

@@ -13,6 +13,7 @@ from .. import _paddle
 from .._paddle import parallel
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import widened
+from .._utils.warnings import warn
 from ..masks.distributed import Replicas
 from ..masks.update import MaskUpdate
 from ..methods import as_method
@@ -20,7 +21,7 @@ from ..model.layer_types import is_linear, registered_names
 from ..model.masking import apply_masks
 from ..model.pitfalls import warn_of_pitfalls
 from ..model.plan import Plan, plan_for
-from ..model.selectors import Selection
+from ..model.selectors import Selection, covers
 from ..model.weights import NamedLayer, Weight, list_layers, list_weights
 from ..patterns import Unstructured
 from ..patterns.layout import Layout
@@ -104,9 +105,34 @@ def _excluded_by(
     return set().union(*found) if found else None
 
 
+def live_models() -> list[nn.Layer]:
+    """Return every layer of this process that is no other layer's child. This searches the heap."""
+    layers = [layer for layer in _paddle.search_heap(nn.Layer) if _paddle.is_built(layer)]
+    child_ids = {id(child) for layer in layers for _, child in _paddle.children(layer)}
+    return [layer for layer in layers if id(layer) not in child_ids]
+
+
+def _check_unmatched(names: list[str]) -> None:
+    """Refuse excluded names that the model lacks, unless they belong to another model."""
+    if not names:
+        return
+    models = live_models()
+    registry.refuse_unmatched(n for n in names if not any(_has_name(m, n) for m in models))
+    warn(f"the excluded names {sorted(set(names))} match another model, and nothing in this one")
+
+
+def _has_name(model: nn.Layer, name: str) -> bool:
+    """Whether `name` is a generated or structured name of a layer or parameter of `model`."""
+    return any(layer.full_name() == name for layer in model.sublayers(include_self=True)) or any(
+        covers(name, key) or registry.names_parameter(name, parameter.name)
+        for key, parameter in model.named_parameters()
+    )
+
+
 def prune_layers(model: nn.Layer, request: PruneRequest) -> dict[str, NDArray[Any]]:
     """Prune an eager model in place, and return the masks by generated weight name."""
     pattern, found = request.pattern, supported_weights(model)
+    _check_unmatched(found.unmatched)
     parallel.note_existing_wrappers(model)
     # A user's function may accept any shape, so plan its weights with an unstructured pattern.
     rules = [(set(found.functions), Unstructured(0.5)), (set(found.weights), pattern)]
@@ -121,7 +147,6 @@ def prune_layers(model: nn.Layer, request: PruneRequest) -> dict[str, NDArray[An
     updates |= _call_pruning_functions(
         {w: f for w, f in found.functions.items() if w in planned}, request
     )
-    registry.warn_of_unmatched(found.unmatched)
     warn_of_pitfalls(plan)
 
     masks = {

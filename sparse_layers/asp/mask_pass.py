@@ -8,7 +8,7 @@ from typing import Any
 
 from .._paddle import programs
 from .graph import excluded_in, has_updates, static_parameters
-from .registry import excluded_names, mask_key
+from .registry import excluded_names, is_mask_key, mask_key
 
 NAME = "sparse_masks"
 
@@ -28,6 +28,7 @@ def _add_masks(main: Any, startup: Any) -> None:
     for name, weight in static_parameters(main).items():
         if weight.layout and weight.escapes and name not in excluded:
             programs.add_mask(main, startup, weight.variable, mask_key(name), weight.masters)
+    programs.keep_masks_with_updates(main, is_mask_key)
 
 
 @functools.cache

@@ -11,7 +11,6 @@ from paddle import nn, static
 
 from .. import _paddle
 from .._paddle import programs
-from .._utils.warnings import warn
 from ..patterns.layout import Layout
 from .algorithms import MaskAlgo
 
@@ -84,6 +83,11 @@ def excluded_names(program: Any = None) -> list[str]:
     return _excluded.get(_program_or_default(program), [])
 
 
+def exclusions_elsewhere(program: Any) -> list[tuple[Any, list[str]]]:
+    """Return the other programs with their excluded names, unless `program` was given its own."""
+    return [] if program in _excluded else list(_excluded.items())
+
+
 def mask_key(weight_name: str) -> str:
     """Return the name of a weight's mask in Paddle's ASP, in a state dict or a program."""
     return f"{weight_name}.asp_mask"
@@ -98,13 +102,13 @@ def names_parameter(name: str, parameter_name: str) -> bool:
     return f"{parameter_name}.".startswith(f"{name}.")
 
 
-def warn_of_unmatched(names: Iterable[str]) -> None:
-    """Warn that these excluded names match nothing in the model, if any names are given."""
-    # Not an error, since one list serves every model in the process.
+def refuse_unmatched(names: Iterable[str]) -> None:
+    """Raise ValueError if any names are given. They are excluded names that match nothing."""
     if unmatched := sorted(set(names)):
-        warn(
-            f"the excluded names {unmatched} match nothing in this model; "
-            'a name must be whole, such as "linear_0" or "head"'
+        raise ValueError(
+            f"the excluded names {unmatched} match nothing, so the layers that they stand for "
+            'would be pruned; a name must be whole, such as "linear_0" or "head". Call '
+            "asp.reset_excluded_layers(), and exclude the names that this model has"
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,14 @@ from .._utils.tensors import exceeds, magnitude, nonzero
 from .._utils.warnings import warn
 from ..masks import binding_of
 from ..masks.update import MaskUpdate
+from ..model.existing import why_not_sparse
 from ..model.masking import apply_masks
 from ..model.plan import Plan
 from ..model.weights import Weight
 from ..patterns import NM
 from ..patterns.detection import pattern_of
 from . import registry
-from .dynamic import UNMASKED, supported_weights
+from .dynamic import UNMASKED, live_models, supported_weights
 from .registry import is_mask_key, mask_key
 
 _DEFAULT_PATTERN = NM(2, 4)
@@ -39,7 +40,9 @@ def saved_masks(
     keys = {key for key in state if is_mask_key(key)}
     if not keys:
         return {}
-    weights = _prunable_weights(parameters, [*models, *models_holding(parameters)])
+    models = [*models, *models_holding(parameters)]
+    _refuse_hidden([p for p in parameters if mask_key(p.name) in keys], models)
+    weights = _prunable_weights(parameters, models)
     missing = [w.tensor.name for w in weights if mask_key(w.tensor.name) not in keys]
     if missing and (unknown := keys - {mask_key(parameter.name) for parameter in parameters}):
         raise ValueError(
@@ -107,6 +110,7 @@ def adopt_zeros(parameters: list[Tensor], models: list[nn.Layer]) -> None:
     Such weights usually come from a pruned checkpoint.
     """
     candidates = [p for p in parameters if _has_unmasked_zeros(p)]
+    _refuse_hidden((p for p in candidates if not why_not_sparse(nonzero(p))), models)
     updates = {}
     for weight in _prunable_weights(candidates, models):
         if (layout := weight.main_use.layout) and (pattern := _detect_pattern(weight)):
@@ -153,22 +157,25 @@ def models_holding(parameters: list[Tensor]) -> list[nn.Layer]:
     A Parameter has no reference to its layer, so this searches the heap.
     """
     ids = set(map(id, parameters))
-    layers = [layer for layer in _paddle.search_heap(nn.Layer) if _paddle.is_built(layer)]
-    child_ids = {id(child) for layer in layers for _, child in _paddle.children(layer)}
-    roots = (layer for layer in layers if id(layer) not in child_ids)
-    return [root for root in roots if not ids.isdisjoint(map(id, root.parameters()))]
+    return [root for root in live_models() if not ids.isdisjoint(map(id, root.parameters()))]
+
+
+def _refuse_hidden(sparse: Iterable[Tensor], models: list[nn.Layer]) -> None:
+    """Raise RuntimeError if `gc.freeze()` may hide the model of one of these sparse weights."""
+    if gc.get_freeze_count() <= _FROZEN_AT_START:
+        return
+    held = {id(parameter) for model in models for parameter in model.parameters()}
+    if hidden := [weight.name for weight in sparse if id(weight) not in held]:
+        raise RuntimeError(
+            f'gc.freeze() hides the model of "{hidden[0]}" from its optimizer, so the mask cannot '
+            "be restored; call asp.decorate before gc.freeze()"
+        )
 
 
 def _prunable_weights(parameters: list[Tensor], models: list[nn.Layer]) -> list[Weight]:
     """Return the weights among `parameters` that ASP would prune or that already have a mask."""
     if not parameters:
         return []
-    held = {id(parameter) for model in models for parameter in model.parameters()}
-    if not held.issuperset(map(id, parameters)) and gc.get_freeze_count() > _FROZEN_AT_START:
-        warn(
-            "gc.freeze() hides the model from its optimizer, so masks cannot be restored; call "
-            "asp.decorate before gc.freeze(), or asp.prune_model after loading the weights"
-        )
     weights = {
         id(weight.tensor): weight
         for found in map(supported_weights, models)

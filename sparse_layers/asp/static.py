@@ -16,7 +16,7 @@ from .._utils.warnings import warn
 from ..masks.update import Candidate, MaskUpdate, compute_masks
 from ..model.plan import nothing_to_prune
 from . import registry
-from .graph import StaticParameter, has_updates, static_parameters
+from .graph import StaticParameter, excluded_in, has_updates, static_parameters
 from .registry import mask_key
 from .request import PruneRequest, returned_mask, write_pruned
 
@@ -28,6 +28,7 @@ def prune_program(
 
     `exclusions` maps each excluded name to the parameter names that it selects.
     """
+    registry.refuse_unmatched(name for name, picked in exclusions.items() if not picked)
     pattern, weights = request.pattern, static_parameters(program)
     excluded = set().union(*exclusions.values())
     included = {name: weight for name, weight in weights.items() if name not in excluded}
@@ -55,7 +56,7 @@ def prune_program(
         }
         if request.with_mask:
             _check_masks(program, {name: weights[name] for name in updates}, with_masks)
-        registry.warn_of_unmatched(name for name, picked in exclusions.items() if not picked)
+        _check_not_excluded_elsewhere(program, updates.keys() - with_masks)
         if reasons:
             lines = [f"{name}: {reason}" for name, reason in reasons.items()]
             warn("\n  ".join(["these weights stay dense:", *lines]))
@@ -100,6 +101,17 @@ def _check_masks(
             "make it dense again. First call asp.decorate(optimizer).minimize(loss) on the "
             "outermost optimizer, with the same exclusions; or pass with_mask=False for inference"
         )
+
+
+def _check_not_excluded_elsewhere(program: Any, names: set[str]) -> None:
+    """Raise if another program excludes one of these weights, as the original of a clone may."""
+    for other, excluded in registry.exclusions_elsewhere(program):
+        if shared := names & set().union(*excluded_in(other, {}, excluded).values()):
+            raise RuntimeError(
+                f'another program excludes "{min(shared)}", and a clone does not inherit that; '
+                "call asp.set_excluded_layers(names, program) for this program too, with no names "
+                "to prune every weight"
+            )
 
 
 def _compute_update(

@@ -282,11 +282,21 @@ def test_exclusions_add_up_until_they_are_reset():
     assert len(asp.prune_model(model)) == 4
 
 
-def test_an_exclusion_that_matches_nothing_warns():
-    asp.set_excluded_layers(["linear", "linear_0.b_0"])
+def test_an_exclusion_that_matches_nothing_is_refused():
+    model = MLP()
+    asp.set_excluded_layers(["linear_", "linear_0.b_0"])
 
-    with pytest.warns(UserWarning, match=r"\['linear'\] match nothing") as caught:
-        assert len(asp.prune_model(MLP())) == 2
+    with pytest.raises(ValueError, match=r"\['linear_'\] match nothing"):
+        asp.prune_model(model)
+    assert values(model.body.weight).all()
+
+
+def test_an_exclusion_may_belong_to_another_model():
+    model, other = MLP(), nn.Sequential(("critic", nn.Linear(4, 4)))
+    asp.set_excluded_layers(["critic", other.critic.full_name()])
+
+    with pytest.warns(UserWarning, match="match another model") as caught:
+        assert len(asp.prune_model(model)) == 2
     assert caught[0].filename == __file__
 
 

@@ -155,18 +155,38 @@ def test_an_excluded_weight_takes_no_saved_mask():
     assert values(model.body.weight).all()
 
 
-@pytest.mark.parametrize(
-    ("decorated_first", "message"), [(True, "their zeros will be kept"), (False, "gc.freeze")]
-)
-def test_a_model_that_the_collector_hides_is_known_already_or_warns(decorated_first, message):
+@pytest.fixture
+def _thawed_afterwards():
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.usefixtures("_thawed_afterwards")
+def test_a_model_that_the_collector_hides_after_decorate_stays_sparse():
     model = sl.finalize(sl.sparsify(MLP()))
-    optimizer = asp.decorate(momentum(model)) if decorated_first else momentum(model)
+    optimizer = asp.decorate(momentum(model))
     gc.freeze()
-    try:
-        with pytest.warns(UserWarning, match=message):
-            train(model, asp.decorate(optimizer))
-    finally:
-        gc.unfreeze()
+
+    with pytest.warns(UserWarning, match="their zeros will be kept"):
+        train(model, optimizer)
+
+    assert (values(model.body.weight) == 0).mean() == 0.5
+
+
+@pytest.mark.usefixtures("_thawed_afterwards")
+def test_a_sparse_model_that_the_collector_hides_before_decorate_is_refused():
+    model, dense = sl.finalize(sl.sparsify(MLP())), MLP()
+    before = snapshot(model)
+    gc.freeze()
+    optimizer = asp.decorate(momentum(model))
+
+    with pytest.raises(RuntimeError, match=r"before gc\.freeze"):
+        train(model, optimizer)
+    with pytest.raises(RuntimeError, match=r"before gc\.freeze"):
+        optimizer.set_state_dict({f"{model.body.weight.name}.asp_mask": np.eye(8, 16)})
+
+    assert snapshot(model) == before
+    train(dense, asp.decorate(momentum(dense)))
 
 
 @pytest.mark.parametrize("algorithm", ["mask_1d", "mask_2d_best"])

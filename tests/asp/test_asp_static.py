@@ -285,7 +285,63 @@ def test_a_clone_that_lacks_the_exclusions_is_refused():
 
     with pytest.raises(RuntimeError, match=r'"fc_1.w_0".*same exclusions'):
         asp.prune_model(test_program)
+    with pytest.raises(RuntimeError, match=r'another program excludes "fc_1.w_0"'):
+        asp.prune_model(test_program, with_mask=False)
     assert all(stored(name).all() for name in WEIGHTS)
+
+    asp.set_excluded_layers([], test_program)
+    assert list(asp.prune_model(test_program, with_mask=False)) == WEIGHTS
+
+
+def test_an_exclusion_that_matches_nothing_is_refused():
+    job = Job().start()
+    asp.set_excluded_layers("fc", job.main)
+
+    with pytest.raises(ValueError, match=r"\['fc'\] match nothing"):
+        asp.prune_model(job.main)
+    assert all(stored(name).all() for name in WEIGHTS)
+
+
+def assert_updates_keep_the_masks(job, run):
+    masks, before = asp.prune_model(job.main), stored("fc_1.w_0")
+
+    for _ in range(3):
+        run()
+
+    assert (stored("fc_1.w_0") != before).any()
+    assert all(((stored(name) != 0) == masks[name]).all() for name in WEIGHTS)
+
+
+FORMS = {
+    "itself": lambda program: program,
+    "clone": lambda program: program.clone().clone(),
+    "compiled": static.CompiledProgram,
+}
+
+
+@pytest.mark.parametrize(
+    "form", ["itself", "clone", pytest.param("compiled", marks=needs_paddle_2)]
+)
+def test_every_form_of_a_program_is_masked_with_nothing_fetched(form):
+    job = Job().start()
+    program = FORMS[form](job.main)
+
+    assert_updates_keep_the_masks(job, lambda: job.executor.run(program, job.feed, use_prune=True))
+
+
+@needs_paddle_2
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("fetched", ["all", "one", "with gradients"])
+def test_fetching_updates_does_not_drop_their_masks(form, fetched):
+    job = Job()
+    updates, gradients = momentum().minimize(job.loss)
+    new_pass("sparse_masks").apply([job.main], [job.startup])
+    job.executor.run(job.startup)
+    one = [op for op in updates if op.input("Param") == ["fc_1.w_0"]]
+    chosen = {"all": updates, "one": one, "with gradients": (updates, gradients)}[fetched]
+    program = FORMS[form](job.main)
+
+    assert_updates_keep_the_masks(job, lambda: job.executor.run(program, job.feed, [chosen]))
 
 
 def test_a_mask_that_exists_is_renewed_even_without_with_mask():
@@ -471,6 +527,9 @@ def test_half_precision_weights_and_their_masters_are_masked():
     ops = job.main.global_block().ops[-3:]
     assert [op.type for op in ops] == ["elementwise_mul", "cast", "elementwise_mul"]
     assert [op.output("Out")[0] for op in ops[::2]] == ["half", master]
+    update = next(op for op in job.main.global_block().ops if op.type == "adamw")
+    cut = job.main._prune([update]).global_block().ops[-4:]
+    assert [op.type for op in cut] == ["adamw", "elementwise_mul", "cast", "elementwise_mul"]
 
 
 @needs_paddle_3
