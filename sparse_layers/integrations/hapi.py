@@ -10,14 +10,17 @@ from typing import Any
 import paddle
 
 from .. import _paddle
+from .._paddle.instances import callers
 from .._utils.files import PathLike
 from ..config import from_config
 from ..pruning import sparsify
-from .runs import checked_config, masked_share, warn_if_unfinished
+from .runs import checked_config, masked_share, running_schedules, warn_if_unfinished
 
 
 class SparsityCallback(paddle.callbacks.Callback):
     """Prunes a `paddle.Model` when `fit` begins, and adds `sparsity` to each epoch's logs.
+
+    Paddle's `EarlyStopping` neither stops the run nor saves a best model until the schedule ends.
 
     Args:
         config: A `Sparsity:` block, as `from_config` takes it.
@@ -34,6 +37,7 @@ class SparsityCallback(paddle.callbacks.Callback):
     ) -> None:
         super().__init__()
         self._config, self._steps, self._resume = checked_config(config), steps, resume
+        self._is_holding_back = False
 
     def on_train_begin(self, logs: Any = None) -> None:
         optimizer, accumulated = _paddle.fit_settings(self.model)
@@ -51,6 +55,16 @@ class SparsityCallback(paddle.callbacks.Callback):
         if logs is not None:
             logs["sparsity"] = masked_share(self.model.network)
 
+    def on_eval_begin(self, logs: Any = None) -> None:
+        is_running = bool(running_schedules(self.model.network))
+        for stopper in _early_stoppers():
+            if is_running:
+                # No score beats NaN, and no patience runs out from minus infinity.
+                stopper.best_value, stopper.wait_epoch = math.nan, -math.inf
+            elif self._is_holding_back:
+                stopper.on_train_begin()
+        self._is_holding_back = is_running
+
     def on_train_end(self, logs: Any = None) -> None:
         warn_if_unfinished(self.model.network)
 
@@ -61,3 +75,9 @@ class SparsityCallback(paddle.callbacks.Callback):
             return limit and limit // accumulated
         epochs, rest = (self.params["epochs"], 0) if limit is None else divmod(limit, batches)
         return epochs * math.ceil(batches / accumulated) + rest // accumulated
+
+
+def _early_stoppers() -> list[Any]:
+    """Return the `EarlyStopping` callbacks that are run together with the calling callback."""
+    callbacks = (own for group in callers("CallbackList") for own in group.callbacks)
+    return [own for own in callbacks if isinstance(own, paddle.callbacks.EarlyStopping)]

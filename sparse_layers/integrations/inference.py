@@ -45,7 +45,22 @@ def apply_stored_masks(model: nn.Layer, state: Mapping[str, Any]) -> None:
 
 
 def warn_if_short_of_target(model: nn.Layer, block: Mapping[str, Any]) -> None:
-    """Warn if a plain model is denser than the `Sparsity:` block asks for."""
+    """Warn if a plain model, which is about to be evaluated, is denser than the block asks for."""
+    if shortfall := _shortfall(model, block):
+        warn(f"{shortfall}; they are evaluated as they are")
+
+
+def check_at_target(model: nn.Layer, block: Mapping[str, Any]) -> None:
+    """Raise ValueError if a plain model, about to be exported, is denser than the block asks."""
+    if shortfall := _shortfall(model, block):
+        raise ValueError(
+            f"{shortfall}; export a checkpoint from after the schedule's end, or set the block's "
+            'pattern to "existing" to export this one as it is'
+        )
+
+
+def _shortfall(model: nn.Layer, block: Mapping[str, Any]) -> str | None:
+    """Say how much denser a plain model is than the `Sparsity:` block asks for, if it is."""
     keywords = final_keywords(block)
     pattern, include = keywords.get("pattern", "2:4"), keywords.get("include")
     exclude, force = keywords.get("exclude", ()), keywords.get("force", ())
@@ -53,9 +68,9 @@ def warn_if_short_of_target(model: nn.Layer, block: Mapping[str, Any]) -> None:
     targets = masks_for_plan(plan, as_method(None))
     excess = sum(count(nonzero(weight.tensor) & ~own.mask) for weight, own in targets.items())
     share = excess / sum(prod(weight.tensor.shape) for weight in targets)
-    if share > _SLACK:
-        warn(
-            f"these weights are short of the target in the {BLOCK} block, which prunes another "
-            f"{share:.1%} of them; they are used as they are. Take a checkpoint from after the "
-            "schedule's end"
-        )
+    if share <= _SLACK:
+        return None
+    return (
+        f"these weights are short of the target in the {BLOCK} block, which prunes another "
+        f"{share:.1%} of them"
+    )

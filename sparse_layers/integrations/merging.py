@@ -12,7 +12,6 @@ from paddle import Tensor, nn
 from .. import _paddle
 from .._utils.copying import deep_copy
 from .._utils.tables import listed
-from .._utils.warnings import warn
 from ..model.branches import has_branches, merging_method
 from ..model.weights import NamedLayer, list_layers
 
@@ -60,12 +59,12 @@ class MergedModel:
     def _is_merged(self, keys: Collection[str]) -> bool:
         return self._added.issubset(keys) and self._removed.isdisjoint(keys)
 
-    def warn_if_untrained(self) -> None:
-        """Warn of blocks that were merged before they had learnt anything."""
+    def check_trained(self) -> None:
+        """Raise ValueError for blocks that were merged before they had learnt anything."""
         if self._untrained:
-            warn(
-                "these blocks were merged without trained weights, and learn less well without "
-                "their branches; train the dense model first, and start from its checkpoint:"
+            raise ValueError(
+                "these blocks have no trained weights, and would learn less well with their "
+                "branches merged; train the dense model first, and start from its checkpoint:"
                 + listed(self._untrained)
             )
 

@@ -16,7 +16,7 @@ from ..config import from_config
 from ..optimizer import decorate
 from ..pruning import sparsify
 from .ema import ModelEMA
-from .inference import apply_stored_masks, warn_if_short_of_target, without_masks
+from .inference import apply_stored_masks, check_at_target, warn_if_short_of_target, without_masks
 from .merging import MergedModel
 from .runs import block_in, progress_of, running_schedules
 
@@ -30,7 +30,8 @@ class Engine(engine.Engine):
     follows the masks, and no checkpoint counts as the best until the schedule has ended.
 
     Raises:
-        ValueError: If the `Sparsity:` block is missing or wrong.
+        ValueError: If the `Sparsity:` block is missing or wrong, parallel branches are
+            untrained, or a checkpoint to export is denser than the block asks for.
 
     Example:
         >>> Engine(config, mode="train").train()
@@ -83,11 +84,12 @@ class Engine(engine.Engine):
             merged.load(state, lambda target: target.set_state_dict(state))
         apply_stored_masks(model, state)
         if self.mode != "train":
-            warn_if_short_of_target(model, self._block)
+            check = check_at_target if self.mode == "export" else warn_if_short_of_target
+            check(model, self._block)
             return
         if state and self.train_loss_func is not None and self.train_loss_func.parameters():
             self.train_loss_func.set_state_dict(state)
-        merged.warn_if_untrained()
+        merged.check_trained()
         batches = getattr(self, "iter_per_epoch", len(self.train_dataloader))
         steps = self.config["Global"]["epochs"] * (batches // getattr(self, "update_freq", 1))
         sparsify(model, **from_config(self._block, steps=steps))

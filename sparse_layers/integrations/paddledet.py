@@ -12,7 +12,7 @@ from ppdet.utils import checkpoint, logger
 
 from ..config import from_config
 from ..pruning import sparsify
-from .inference import apply_stored_masks, warn_if_short_of_target, without_masks
+from .inference import apply_stored_masks, check_at_target, warn_if_short_of_target, without_masks
 from .merging import MergedModel
 from .runs import bindings_in, block_in, progress_of, running_schedules
 
@@ -28,7 +28,8 @@ class Trainer(engine.Trainer):
     follows the masks, and no checkpoint counts as the best until the schedule has ended.
 
     Raises:
-        ValueError: If the `Sparsity:` block is missing or wrong, or there is a `slim` strategy.
+        ValueError: If the `Sparsity:` block is missing or wrong, there is a `slim` strategy,
+            parallel branches are untrained, or a model to export is denser than the block asks for.
 
     Example:
         >>> trainer = Trainer(cfg, mode="train")
@@ -40,24 +41,31 @@ class Trainer(engine.Trainer):
         self._block = block_in(cfg)
         if "slim" in cfg or cfg.get("unstructured_prune"):
             raise ValueError("a Sparsity block cannot be combined with a slim configuration")
-        self._model: nn.Layer | None = None
+        self._lr: Any = None
         self._is_pruned = False
         super().__init__(cfg, mode)
         if self.mode == "train":
             steps = cfg.epoch * len(self.loader)
             self._keywords = from_config(self._block, steps=steps)
             self.register_callbacks([_Progress(self)])
+        elif self.use_amp and self.amp_level == "O2":
+            # The constructor has cast the model, and branches are merged in float32.
+            self._merged = MergedModel(self.model.float())
+            paddle.amp.decorate(self.model, level="O2")
+        else:
+            self._merged = MergedModel(self.model)
 
     @property
-    def model(self) -> nn.Layer:
-        return self._model
+    def lr(self) -> Any:
+        return self._lr
 
-    @model.setter
-    def model(self, model: nn.Layer) -> None:
-        # The optimizer and the EMA are built next, and must get the merged weights.
-        if self._model is None:
-            self._merged = MergedModel(model)
-        self._model = model
+    @lr.setter
+    def lr(self, rate: Any) -> None:
+        # By now the constructor has adjusted the model, as it does YOLOX's batch norms. The
+        # optimizer and the EMA are built next, and must get the merged weights.
+        if self._lr is None and self.mode == "train":
+            self._merged = MergedModel(self.model)
+        self._lr = rate
 
     def load_weights(self, weights: str, *args: Any, **kwargs: Any) -> None:
         if self.is_loaded_weights:
@@ -78,7 +86,7 @@ class Trainer(engine.Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> None:
         if not self._is_pruned:
-            self._merged.warn_if_untrained()
+            self._merged.check_trained()
             self._prune()
         if self.use_ema:
             # The EMA hands these entries back as they are, so they are always the latest masks.
@@ -88,6 +96,8 @@ class Trainer(engine.Trainer):
         super().train(*args, **kwargs)
 
     def export(self, *args: Any, **kwargs: Any) -> None:
+        if self.mode != "train":
+            check_at_target(self.model, self._block)
         with without_masks(self, "model") if self._is_pruned else nullcontext():
             super().export(*args, **kwargs)
 

@@ -46,6 +46,22 @@ def test_a_run_that_stops_warns_and_resumes(tmp_path):
     np.testing.assert_allclose(resumed, whole, atol=1e-6)
 
 
+def test_early_stopping_starts_to_watch_when_the_schedule_has_ended(tmp_path):
+    model = paddle.Model(MLP())
+    model.prepare(paddle.optimizer.SGD(0.0, parameters=model.parameters()), paddle.nn.MSELoss())
+    # The dense model is exact and nothing is learnt, so each epoch of pruning is worse.
+    data = paddle.io.TensorDataset([x := batch(10), model.network(x).detach()])
+    block = {"pattern": 0.75, "schedule": {"type": "Gradual", "begin": 0, "end": 4, "every": 1}}
+    stopper = paddle.callbacks.EarlyStopping(patience=1, min_delta=1e-6, verbose=0)
+    callbacks = [stopper, SparsityCallback(block)]
+
+    model.fit(data, data, 10, epochs=9, save_dir=str(tmp_path), verbose=0, callbacks=callbacks)
+
+    best = paddle.load(str(tmp_path / "best_model.pdparams"), return_numpy=True)
+    assert np.mean(best["body.weight"] == 0) == 0.75
+    assert stopper.stopped_epoch == 5
+
+
 def test_a_wrong_key_is_found_before_training():
     with pytest.raises(ValueError, match='did you mean "exclude"'):
         SparsityCallback({"exlude": "head"})

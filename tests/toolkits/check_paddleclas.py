@@ -171,9 +171,14 @@ def test_merging_keeps_what_the_pretrained_model_computes(data, pretrained, tmp_
     assert len(merged.parameters()) == 2 * 8
 
 
-def test_merging_untrained_blocks_warns(data, tmp_path):
-    with pytest.warns(SparsityWarning, match="merged without trained weights"):
+def test_merging_untrained_blocks_is_refused(data, tmp_path):
+    with pytest.raises(ValueError, match="train the dense model first"):
         started(data, tmp_path, {"pattern": "2:4"})
+
+
+def test_a_checkpoint_that_is_short_of_the_target_is_not_exported(data, pretrained, tmp_path):
+    with pytest.raises(ValueError, match="short of the target"):
+        started(data, tmp_path, {"pattern": "2:4"}, mode="export", pretrained_model=pretrained)
 
 
 def test_a_missing_or_misspelt_block_is_an_error(data, tmp_path):

@@ -1,6 +1,7 @@
 """PaddleDetection's own Trainer trains, resumes and exports a sparse PP-YOLOE."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import cv2
@@ -51,9 +52,10 @@ def data(tmp_path_factory):
     return folder
 
 
-def started(data, out, sparsity, mode="train", cls=Trainer):
+def started(data, out, sparsity, mode="train", cls=Trainer, changes=""):
     """A trainer, from a YAML file as PaddleDetection reads it."""
     text = Path(__file__).with_name("ppyoloe.yml").read_text() + DATASETS.replace("DATA", str(data))
+    text += changes
     out.mkdir(exist_ok=True)
     (out / "tiny.yml").write_text(
         text + yaml.safe_dump({"save_dir": str(out), "output_eval": str(out)})
@@ -130,7 +132,8 @@ def test_gradual_pruning_with_ema_stops_resumes_and_exports(data, pretrained, tm
     assert_sparsity(trained(kernels), 0.8)
     for resumed, straight in zip(*(weights_in(out, "model_final") for out in (parts, whole))):
         np.testing.assert_array_equal(resumed == 0, straight == 0)
-    with pytest.warns(SparsityWarning, match="short of the target"):
+    warns = pytest.warns(SparsityWarning, match="short of the target")
+    with warns, pytest.raises(ValueError, match='pattern to "existing"'):
         exported(data, parts, GRADUAL, "0")
 
 
@@ -163,6 +166,38 @@ def test_merging_keeps_what_the_pretrained_model_computes(data, pretrained, tmp_
         features.append(model.neck(model.backbone(x))[0].numpy())
     np.testing.assert_allclose(*features, rtol=1e-3, atol=1e-4)
     assert not [key for key in merged.model.state_dict() if key.endswith("alpha")]
+
+
+YOLOX = """
+architecture: YOLOX
+YOLOX: {backbone: CSPResNet, neck: YOLOCSPPAN, head: YOLOXHead}
+CSPResNet: {layers: [3, 3, 3, 3], channels: [64, 64, 64, 64, 64], return_idx: [1, 2, 3]}
+YOLOXHead: {assigner: {name: SimOTAAssigner}, nms: {name: MultiClassNMS}}
+"""
+
+
+@pytest.mark.parametrize("mode", ["train", "test"])
+def test_yolox_is_merged_with_the_epsilon_that_its_trainer_sets(data, tmp_path, mode):
+    dense = started(data, tmp_path, None, "test", toolkit.Trainer, YOLOX).model
+    for name, parameter in dense.named_parameters():
+        if name.endswith("bn._variance"):  # as small as the epsilon
+            parameter.set_value(paddle.full_like(parameter, 1e-3))
+        elif name.endswith("bn.weight"):
+            parameter.set_value(paddle.full_like(parameter, 0.04))
+    paddle.save(dense.state_dict(), str(tmp_path / "dense.pdparams"))
+    trainer = started(data, tmp_path, {"pattern": "2:4"}, mode, changes=YOLOX)
+
+    with pytest.warns(SparsityWarning, match="short of") if mode == "test" else nullcontext():
+        trainer.load_weights(str(tmp_path / "dense.pdparams"))
+
+    dense.eval(), trainer.model.eval()
+    x = {"image": paddle.rand([1, 3, 64, 64])}
+    expected, merged = (model.backbone(x)[-1].numpy() for model in (dense, trainer.model))
+    assert len(trainer.model.parameters()) < len(dense.parameters())
+    np.testing.assert_allclose(merged, expected, atol=1e-4 * np.abs(expected).max())
+    if mode == "train":
+        with pytest.raises(ValueError, match="train the dense model first"):
+            trainer.train()  # no batch norm has seen data
 
 
 def test_a_trainer_that_is_still_training_exports_no_masks(data, pretrained, tmp_path):
