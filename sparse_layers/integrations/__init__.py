@@ -5,6 +5,6 @@ Each toolkit has a module of its own: `paddleclas`, `paddledet`, `paddlenlp` and
 
 from .ema import ModelEMA
 from .hapi import SparsityCallback
-from .lora import mask_adapters
+from .lora import load_adapters, mask_adapters
 
-__all__ = ["ModelEMA", "SparsityCallback", "mask_adapters"]
+__all__ = ["ModelEMA", "SparsityCallback", "load_adapters", "mask_adapters"]

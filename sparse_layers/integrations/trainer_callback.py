@@ -14,7 +14,6 @@ import paddle
 from paddle import Tensor, nn
 
 from .. import _paddle
-from .._utils.warnings import warn
 from ..config import from_config
 from ..masks import binding_of, hooks
 from ..masks.schedule_entry import Position
@@ -24,7 +23,8 @@ from ..optimizer import decorate_updates
 from ..patterns import EXISTING, is_existing
 from ..pruning import sparsify
 from ..schedules import Schedule
-from . import lora
+from .adapters import adapters_in, check_maskable, register_stacks, sparse_weights
+from .lora import mask_adapters
 from .runs import bindings_in, checked_config, masked_share, running_schedules, warn_if_unfinished
 
 # A state dict with what the zeros cannot tell: RigL's masks, and the values behind SRSTE's.
@@ -53,24 +53,26 @@ class TrainerEvents:
     def on_train_begin(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
         # By now the Trainer has loaded any checkpoint, and built its optimizer.
         model, keywords = trainer["model"], from_config(self._config, steps=state.max_steps)
-        schedule, has_adapters = keywords.pop("schedule", None), bool(lora.adapters_in(model))
-        if has_adapters and (schedule or not is_existing(keywords.setdefault("pattern", EXISTING))):
+        schedule, adapters = keywords.pop("schedule", None), adapters_in(model)
+        if adapters and (schedule or not is_existing(keywords.setdefault("pattern", EXISTING))):
             raise ValueError(
                 "pruning cannot run with LoRA, whose checkpoints lack the base weights; prune and "
                 'save the base model first, and train the adapters with the pattern "existing"'
             )
-        lora.check_maskable(lora.sparse_adapters(model))
+        check_maskable(model)
         if schedule and state.global_step >= schedule.last_step:
             schedule = None
+        saved = _saved_state(schedule, args, state.global_step)
         keywords["exclude"] = [*as_list(keywords.get("exclude", ()), "exclude")]
         keywords["exclude"] += _routers(model, keywords.get("force", ()))
+        register_stacks(adapters)
         sparsify(model, schedule=schedule, **keywords)
         decorate_updates(trainer["optimizer"])
-        if has_adapters and lora.sparse_adapters(model):
-            lora.mask_adapters(model)
+        if any(sparse_weights(named.layer) for named in adapters):
+            mask_adapters(model)
         self._keep_dense_keys(model)
         if schedule and state.global_step:
-            _resume(model, schedule, args, state.global_step)
+            _resume(model, schedule, saved, state.global_step)
         _forget_best_if_pruning(model, state)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **trainer: Any) -> None:
@@ -86,14 +88,7 @@ class TrainerEvents:
                 paddle.save(_schedule_state(model), str(folder / _file_name(args)))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
-        model = trainer["model"]
-        warn_if_unfinished(model)
-        if lora.sparse_adapters(model):
-            warn(
-                "the adapters were trained through the masks, which their files do not record; "
-                "call mask_adapters each time that you load them, or save the merged model with "
-                "model.merge() and model.model.save_pretrained(folder)"
-            )
+        warn_if_unfinished(trainer["model"])
 
     def _keep_dense_keys(self, model: nn.Layer) -> None:
         """Make the model's state dict that of a dense model whose pruned values are zeros."""
@@ -149,20 +144,26 @@ def _schedule_state(model: nn.Layer) -> dict[str, Tensor]:
     return state
 
 
-def _resume(model: nn.Layer, schedule: Schedule, args: Any, step: int) -> None:
+def _saved_state(schedule: Schedule | None, args: Any, step: int) -> dict[str, Tensor]:
+    """Read what a schedule needs beside the zeros to resume at `step`; raise if that is missing."""
+    if not (schedule and step and schedule.needs_dense_gradient):
+        return {}
+    folders = (args.resume_from_checkpoint, Path(args.output_dir, f"checkpoint-{step}"))
+    files = [Path(f, _file_name(args)) for f in folders if isinstance(f, (str, Path))]
+    found = next(filter(Path.is_file, files), None)
+    if found is None:
+        raise FileNotFoundError(
+            f'{schedule!r} cannot resume from the zeros alone, and "{files[-1]}" is missing; name '
+            "the checkpoint in TrainingArguments.resume_from_checkpoint too. If it has no such "
+            "file, open it with from_pretrained and start a new run"
+        )
+    return paddle.load(str(found))
+
+
+def _resume(model: nn.Layer, schedule: Schedule, saved: Mapping[str, Tensor], step: int) -> None:
     """Move the model's new schedule to the step of the checkpoint that the Trainer has loaded."""
-    if schedule.needs_dense_gradient:
-        folders = (args.resume_from_checkpoint, Path(args.output_dir, f"checkpoint-{step}"))
-        files = [Path(f, _file_name(args)) for f in folders if isinstance(f, (str, Path))]
-        if found := next(filter(Path.is_file, files), None):
-            saved = paddle.load(str(found))
-            for key, tensor in _schedule_state(model).items():
-                if key in saved:
-                    tensor.set_value(saved[key])
-        else:
-            warn(
-                f'{schedule!r} resumes from the zeros alone, since "{files[-1]}" is missing; to '
-                "resume exactly, name the checkpoint in TrainingArguments.resume_from_checkpoint"
-            )
+    for key, tensor in _schedule_state(model).items():
+        if key in saved:
+            tensor.set_value(saved[key])
     for runner in running_schedules(model):
         runner.resume(Position.of(step, repr(schedule)))

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 
 import numpy as np
 import paddle
@@ -10,7 +11,7 @@ from safetensors.numpy import load_file
 from toolkit_helpers import GRADUAL, Stopped, assert_sparsity, is_two_of_four, new_process
 
 import sparse_layers as sl
-from sparse_layers.integrations import mask_adapters
+from sparse_layers.integrations import load_adapters, mask_adapters
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 TOKENS = np.random.default_rng(0).integers(1, 64, (16, 9))
@@ -36,6 +37,13 @@ def projections(model):
 def logits(model):
     model.eval()
     return model(paddle.to_tensor(TOKENS))[0].numpy()
+
+
+def as_if_trained(model):
+    for name, parameter in model.named_parameters():
+        if name.endswith("lora_B"):
+            parameter.set_value(0.1 * paddle.randn(parameter.shape))
+    return model
 
 
 class TrainerTests:
@@ -142,7 +150,7 @@ class TrainerTests:
 
     def with_adapters(self, model, **options):
         peft = self.module("peft")
-        config = peft.LoRAConfig(target_modules=[".*_proj"], r=4, lora_alpha=8, **options)
+        config = peft.LoRAConfig(**{"target_modules": [".*_proj"], "r": 4} | options, lora_alpha=8)
         adapted = peft.LoRAModel(model, config)
         adapted.mark_only_lora_as_trainable()
         return adapted
@@ -152,12 +160,11 @@ class TrainerTests:
     def test_lora_merges_exactly_and_stays_two_of_four(self, tmp_path, dropout):
         base = sl.finalize(sl.sparsify(self.llama()))
         before = logits(base)
-        with pytest.warns(sl.SparsityWarning, match=r"model\.model\.save_pretrained"):
-            trainer, _ = self.trained(
-                tmp_path,
-                {"pattern": "existing"},
-                lambda: self.with_adapters(base, lora_dropout=dropout),
-            )
+        trainer, _ = self.trained(
+            tmp_path,
+            {"pattern": "existing"},
+            lambda: self.with_adapters(base, lora_dropout=dropout),
+        )
         adapted = logits(trainer.model)
 
         trainer.model.merge()
@@ -172,10 +179,7 @@ class TrainerTests:
         np.testing.assert_allclose(logits(fast), adapted, atol=1e-4)
 
     def test_adapters_on_a_masked_model_merge_and_unmerge(self):
-        model = mask_adapters(self.with_adapters(sl.sparsify(self.llama())))
-        for name, parameter in model.named_parameters():
-            if name.endswith("lora_B"):
-                parameter.set_value(0.1 * paddle.randn(parameter.shape))
+        model = as_if_trained(mask_adapters(self.with_adapters(sl.sparsify(self.llama()))))
         base, adapted = projections(model), logits(model)
 
         model.merge()
@@ -184,6 +188,85 @@ class TrainerTests:
 
         for restored, original in zip(projections(model), base):
             np.testing.assert_allclose(restored, original, atol=1e-6)
+
+    def sparse_llama(self, pattern="2:4"):
+        return sl.finalize(sl.sparsify(self.llama(), pattern))
+
+    def test_saved_adapters_open_with_their_masks_or_not_at_all(self, tmp_path):
+        model = self.with_adapters(sl.sparsify(self.llama()))
+        # A kept weight that is zero, which the saved base model cannot tell from a pruned one.
+        weight = next(own for key, own in model.named_parameters() if key.endswith("o_proj.weight"))
+        weight[0] = 0
+        base = self.sparse_llama()
+        base.set_state_dict({key: model.model.state_dict()[key] for key in base.state_dict()})
+        as_if_trained(mask_adapters(model)).save_pretrained(str(tmp_path))
+
+        with pytest.raises(re.error, match=r"sparse_layers\.integrations\.load_adapters"):
+            self.module("peft").LoRAModel.from_pretrained(base, str(tmp_path))
+        for other in (self.llama(), self.sparse_llama(0.5)):
+            with pytest.raises(ValueError, match="has other zeros"):
+                load_adapters(other, tmp_path)
+        loaded = load_adapters(base, tmp_path)
+        loaded.merge()
+
+        np.testing.assert_allclose(logits(loaded), logits(model), atol=1e-5)
+        assert all(is_two_of_four(weight, 0) for weight in projections(loaded))
+
+    def test_checkpoints_of_adapters_resume_and_need_their_masks(self, tmp_path, fmt):
+        def run(**options):
+            build = lambda: self.with_adapters(self.sparse_llama())  # noqa: E731
+            return self.trained(tmp_path, {}, build, max_steps=3, **fmt, **options)[0]
+
+        whole = run()
+        resumed = run(resume=tmp_path / "checkpoint-2")
+        resumed.model.save_pretrained(str(tmp_path / "final"))
+
+        np.testing.assert_allclose(logits(resumed.model), logits(whole.model), atol=1e-5)
+        folders = [path.parent for path in tmp_path.rglob("lora_config.json")]
+        assert tmp_path / "final" in folders
+        for folder in folders:
+            with pytest.raises(re.error, match="load_adapters"):
+                self.module("peft").LoRAModel.from_pretrained(self.llama(), str(folder))
+        loaded = load_adapters(self.sparse_llama(), tmp_path / "final")
+        np.testing.assert_allclose(logits(loaded), logits(whole.model), atol=1e-5)
+
+    def test_adapters_that_record_no_masks_open_through_the_toolkit(self, tmp_path):
+        lora_model = self.module("peft").LoRAModel
+        model = as_if_trained(self.with_adapters(self.sparse_llama()))
+        model.save_pretrained(str(tmp_path))
+
+        with pytest.raises(ValueError, match="records no masks"):
+            load_adapters(self.sparse_llama(), tmp_path)
+        loaded = mask_adapters(lora_model.from_pretrained(self.sparse_llama(), str(tmp_path)))
+
+        np.testing.assert_allclose(logits(loaded), logits(mask_adapters(model)), atol=1e-5)
+
+    def test_masking_the_inner_model_marks_the_files_of_that_lora_model_alone(self, tmp_path):
+        peft, model = self.module("peft"), self.with_adapters(self.sparse_llama())
+        dense = peft.LoRAModel(self.llama(), model.lora_config)
+
+        mask_adapters(model.model)
+
+        for name, own in (("sparse", model), ("dense", dense)):
+            own.lora_config.save_pretrained(str(tmp_path / name))
+        assert "load_adapters" in peft.LoRAConfig.from_pretrained(str(tmp_path / "sparse")).r
+        assert peft.LoRAConfig.from_pretrained(str(tmp_path / "dense")).r == 4
+
+    def test_lora_ga_is_refused(self):
+        with pytest.raises(ValueError, match="loraga=False"):
+            mask_adapters(self.with_adapters(self.sparse_llama(), loraga=True))
+
+    def test_a_mask_that_saved_zeros_cannot_tell_is_refused(self):
+        with pytest.raises(ValueError, match="under 1% zeros"):
+            mask_adapters(self.with_adapters(sl.sparsify(self.llama(), 0.005)))
+
+    def test_srste_does_not_resume_without_the_values_behind_its_masks(self, tmp_path):
+        config = {"schedule": {"type": "SRSTE", "until": "100%"}}
+        with pytest.raises(Stopped):
+            self.trained(tmp_path / "first", config, stop_at=2)
+
+        with pytest.raises(FileNotFoundError, match="resume_from_checkpoint"):
+            self.trained(tmp_path / "second", config, resume=tmp_path / "first" / "checkpoint-2")
 
     def test_lora_refuses_pruning_and_a_dense_base(self, tmp_path):
         for config in (GRADUAL, {"pattern": "2:4"}):
