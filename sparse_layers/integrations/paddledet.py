@@ -48,10 +48,6 @@ class Trainer(engine.Trainer):
             steps = cfg.epoch * len(self.loader)
             self._keywords = from_config(self._block, steps=steps)
             self.register_callbacks([_Progress(self)])
-        elif self.use_amp and self.amp_level == "O2":
-            # The constructor has cast the model, and branches are merged in float32.
-            self._merged = MergedModel(self.model.float())
-            paddle.amp.decorate(self.model, level="O2")
         else:
             self._merged = MergedModel(self.model)
 

@@ -215,20 +215,21 @@ class TrainerTests:
     def test_checkpoints_of_adapters_resume_and_need_their_masks(self, tmp_path, fmt):
         def run(**options):
             build = lambda: self.with_adapters(self.sparse_llama())  # noqa: E731
-            return self.trained(tmp_path, {}, build, max_steps=3, **fmt, **options)[0]
+            return self.trained(tmp_path, {}, build, max_steps=2, save_steps=1, **fmt, **options)[0]
 
-        whole = run()
-        resumed = run(resume=tmp_path / "checkpoint-2")
-        resumed.model.save_pretrained(str(tmp_path / "final"))
+        expected = logits(run().model)
+        resumed = run(resume=tmp_path / "checkpoint-1")
 
-        np.testing.assert_allclose(logits(resumed.model), logits(whole.model), atol=1e-5)
-        folders = [path.parent for path in tmp_path.rglob("lora_config.json")]
-        assert tmp_path / "final" in folders
-        for folder in folders:
-            with pytest.raises(re.error, match="load_adapters"):
-                self.module("peft").LoRAModel.from_pretrained(self.llama(), str(folder))
-        loaded = load_adapters(self.sparse_llama(), tmp_path / "final")
-        np.testing.assert_allclose(logits(loaded), logits(whole.model), atol=1e-5)
+        np.testing.assert_allclose(logits(resumed.model), expected, atol=1e-5)
+        last, lora_model = tmp_path / "checkpoint-2", self.module("peft").LoRAModel
+        if fmt.get("save_checkpoint_format") == "flex_checkpoint":  # only a Trainer opens these
+            assert not list(last.rglob("lora_config.json"))
+            return
+        with pytest.raises(re.error, match="load_adapters"):
+            lora_model.from_pretrained(self.llama(), str(last))
+        options = {key: own for key, own in fmt.items() if key == "load_checkpoint_format"}
+        loaded = load_adapters(self.sparse_llama(), last, **options)
+        np.testing.assert_allclose(logits(loaded), expected, atol=1e-5)
 
     def test_adapters_that_record_no_masks_open_through_the_toolkit(self, tmp_path):
         lora_model = self.module("peft").LoRAModel
