@@ -13,7 +13,7 @@ from ..patterns import Pattern, as_pattern
 def parse_pattern(text: str) -> Pattern:
     """Parse the value of a flag, such as "2:4", "90%" or "50% blocks of 1x4"."""
     try:
-        return as_pattern(text)
+        return as_pattern(text.removesuffix(" unstructured"))  # as `inspect` prints it
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error).partition(", or use")[0]) from None
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from math import prod
+from dataclasses import replace
+from math import floor, lgamma, log, prod
 
 from paddle import Tensor
 
@@ -15,6 +16,8 @@ from .unstructured import Unstructured
 
 _GROUP_SIZES = (4, 8, 16, 32)
 _BLOCK_SIDES = (2, 4, 8, 16, 32, 64, 128)
+_FEWEST_PRUNED = 0.04  # fewer zeros come from rounding or from dead channels
+_LARGEST_CHANCE = 1e-3  # that zeros in random places would form the blocks
 
 
 def pattern_of(mask: Tensor, expected: Pattern) -> Pattern | None:
@@ -33,7 +36,8 @@ def pattern_satisfied(support: Tensor) -> Pattern | None:
     unstructured = _detect_unstructured(support)
     if unstructured is None:
         return None
-    if exact := _detect_nm(support, min_fill=0.99):
+    exact = _detect_nm(support, min_fill=0.99)
+    if exact and (2 * exact.n <= exact.m or not _has_only_dead_inputs(support)):
         return exact
     # Sparse hardware only needs at most n non-zeros in each group, so accept groups with fewer.
     for n in (1, 2):
@@ -42,7 +46,27 @@ def pattern_satisfied(support: Tensor) -> Pattern | None:
     return _detect_blocks(support) or unstructured
 
 
-def _detect_nm(mask: Tensor, min_fill: float) -> Pattern | None:
+def description_of(support: Tensor) -> str | None:
+    """Return the pattern of a weight's non-zeros as short text; None if it does not look pruned.
+
+    The sparsity is rounded to a tenth of a percent, in a direction in which the weight still fits.
+    """
+    pattern = pattern_satisfied(support)
+    if not isinstance(pattern, (Block, Unstructured)):
+        return None if pattern is None else str(pattern)
+    if pattern.sparsity < _FEWEST_PRUNED:
+        return None
+    nearest = replace(pattern, sparsity=min(round(pattern.sparsity, 3), 0.999))
+    lower = replace(pattern, sparsity=floor(1000 * pattern.sparsity) / 1000)
+    return str(nearest if nearest.fits(support) else lower)
+
+
+def _has_only_dead_inputs(support: Tensor) -> bool:
+    """Whether every output has its zeros at the same inputs."""
+    return count(support.any(axis=1)) * support.shape[1] == count(support)
+
+
+def _detect_nm(mask: Tensor, min_fill: float) -> NM | None:
     """Return the N:M pattern that `mask` fits and fills to at least `min_fill`, or None."""
     for m in _GROUP_SIZES:
         n = int(to_tiles(mask, 1, m).sum(axis=2).max())
@@ -54,24 +78,34 @@ def _detect_nm(mask: Tensor, min_fill: float) -> Pattern | None:
 def _detect_blocks(support: Tensor) -> Pattern | None:
     """Return the pattern with the largest blocks that describes `support`, or None.
 
-    Block sides are powers of two. Together, the non-empty blocks must be at least 99% full.
+    Block sides are powers of two. Together, the non-empty blocks must be at least 99% full, and
+    the empty ones must hold at least 90% of the zeros.
     """
     everywhere = support | ~support
 
     def non_empty_blocks(shape: list[int]) -> Tensor:
         return to_tiles(support, *shape).any(axis=[1, 2], keepdim=True)
 
-    shape, non_zeros = [1, 1], count(support)
+    shape, non_zeros, size = [1, 1], count(support), prod(support.shape)
     for axis in (0, 1):
         for side in (side for side in _BLOCK_SIDES if side <= support.shape[1 + axis]):
             larger = [side, shape[1]] if axis == 0 else [shape[0], side]
             blocks = non_empty_blocks(larger)
             covered = count(to_tiles(everywhere, *larger) & blocks)
-            if bool(blocks.all()) or non_zeros < 0.99 * covered:
+            if non_zeros < 0.99 * covered or size - covered < 0.9 * (size - non_zeros):
                 break
             shape = larger
     blocks = non_empty_blocks(shape)
-    return None if shape == [1, 1] else Block(1 - count(blocks) / blocks.shape[0], shape)
+    total, used = blocks.shape[0], count(blocks)
+    log_chance = _log_choices(total, used) - _log_choices(size, non_zeros)
+    if 1 - used / total < _FEWEST_PRUNED or log_chance > log(_LARGEST_CHANCE):
+        return None
+    return Block(1 - used / total, shape)
+
+
+def _log_choices(total: int, chosen: int) -> float:
+    """Return the logarithm of the number of ways to choose `chosen` things from `total`."""
+    return lgamma(total + 1) - lgamma(chosen + 1) - lgamma(total - chosen + 1)
 
 
 def _detect_unstructured(mask: Tensor) -> Pattern | None:

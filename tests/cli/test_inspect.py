@@ -228,6 +228,35 @@ def test_the_module_runs_as_a_command_and_plots(tmp_path):
     assert (tmp_path / "new" / "net.png").read_bytes().startswith(b"\x89PNG")
 
 
+def with_zeros(shape, *places):
+    weight = np.random.default_rng(0).normal(size=shape).astype("float32")
+    for place in places:
+        weight[place] = 0
+    return weight
+
+
+@pytest.mark.parametrize(
+    ("weight", "pattern"),
+    [
+        (with_zeros((240, 120), np.s_[:, 7]), None),  # a dead output
+        (with_zeros((32, 64), np.s_[5]), None),  # a dead input
+        (with_zeros((64, 64), np.s_[:2, 0], np.s_[9, 9]), None),
+        (with_zeros((4, 4), np.s_[0, :2]), "12.5% unstructured"),
+        (with_zeros((128, 120), np.s_[:, :40]), "33.3% blocks of 8x128"),
+        (
+            with_zeros((60, 60), np.random.default_rng(1).permutation(3600).reshape(60, 60) < 2400),
+            "66.6% unstructured",
+        ),
+    ],
+)
+def test_chance_zeros_are_no_pattern_and_a_shown_one_holds(inspect, tmp_path, weight, pattern):
+    file = tmp_path / "net.safetensors"
+    save_file({"linear.weight": weight}, file)
+
+    assert inspect(file)[1]["weights"][0]["pattern"] == pattern
+    assert not pattern or inspect(file, "--require", pattern)[0] == 0
+
+
 def test_a_dense_weight_behind_fake_quantisation_is_a_violation(inspect, tmp_path):
     quanter = quanters.FakeQuanterWithAbsMaxObserver()
     config = paddle.quantization.QuantConfig(activation=None, weight=quanter)

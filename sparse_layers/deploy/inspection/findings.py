@@ -11,7 +11,7 @@ import paddle
 from ..._utils.arrays import Array
 from ...model.selectors import covers, suggestion
 from ...patterns import Pattern
-from ...patterns.detection import pattern_satisfied
+from ...patterns.detection import description_of
 from ...reporting import plots
 from .stored import StoredWeight
 
@@ -58,7 +58,7 @@ def _examine_weight(weight: StoredWeight, required: Pattern | None, excluded: bo
     support = paddle.to_tensor(np.ascontiguousarray(flags), place=paddle.CPUPlace())
     sparsity = 1 - int(np.count_nonzero(flags)) / flags.size
     views = [layout.to_matrices(support) for layout in weight.layouts]
-    pattern = pattern_satisfied(views[0]) if views else None
+    pattern = description_of(views[0]) if views else None
     corner = plots.corner_of(views[0]) if views else None
     passes, note = None, weight.note or weight.spared
     if required:
@@ -70,7 +70,7 @@ def _examine_weight(weight: StoredWeight, required: Pattern | None, excluded: bo
             passes = all(required.fits(view) for view in views)
             if not passes and required.follows_axes and _fits_transposed(required, views[0]):
                 note = f"it is {required} along its outputs, not along its inputs"
-    return Finding(weight, sparsity, str(pattern) if pattern else None, passes, note, corner)
+    return Finding(weight, sparsity, pattern, passes, note, corner)
 
 
 def _fits_transposed(pattern: Pattern, support: paddle.Tensor) -> bool:
