@@ -1,5 +1,7 @@
 """Weight sparsity for PaddlePaddle, with masks that cannot be lost."""
 
+import warnings as _warnings
+from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 
 if _find_spec("paddle") is None:
@@ -8,6 +10,15 @@ if _find_spec("paddle") is None:
         "install the paddlepaddle-gpu build for your CUDA version (one of the two, never both).",
         name="paddle",
     )
+else:
+    # Paddle warns on import if ccache is missing, and nothing here uses ccache. `catch_warnings`
+    # would also undo the filters that NumPy and others add while they are imported.
+    _warnings.filterwarnings("ignore", "No ccache found", module=r"paddle\.utils\.cpp_extension\.")
+    _ours = _warnings.filters[0]
+    try:
+        _import_module("paddle")
+    finally:
+        _warnings.filters.remove(_ours)  # type: ignore[attr-defined]
 
 from . import asp
 from ._utils.warnings import SparsityWarning
