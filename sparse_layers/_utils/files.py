@@ -6,9 +6,11 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Union
+
+from .interrupts import uninterrupted, unwinding_on_signals
 
 PathLike = Union[str, os.PathLike[str]]
 
@@ -38,13 +40,47 @@ def _check_replaceable(target: Path) -> None:
         raise OSError(f'"{target}" is a folder, pipe or device; give the name of a regular file')
 
 
+def check_writable(target: Path) -> None:
+    """Raise OSError unless a file or folder can be made at `target`. Nothing is left behind."""
+    real = Path(os.path.realpath(target))
+    parent = next(folder for folder in real.parents if os.path.exists(folder))
+    try:
+        with scratch_folder(parent) as folder:
+            (folder / real.relative_to(parent)).mkdir(parents=True)
+    except OSError as error:
+        is_usable = parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)
+        cause = error.strerror if is_usable else f'"{parent}" is no writable folder'
+        raise type(error)(f'"{target}" cannot be made: {cause}') from None
+
+
 @contextmanager
-def staging(target: Path) -> Iterator[Path]:
-    """Yield a temporary folder beside `target`, from which `publish` can move files atomically."""
-    folder = Path(os.path.realpath(target)).parent
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".unfinished-") as scratch:
-        yield Path(scratch)
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """Yield a temporary folder, which is removed after Ctrl-C, SIGTERM and SIGHUP too.
+
+    It lies in `parent`, or else in the system's folder. Parents that are made for it go with it,
+    unless they have gained other files.
+    """
+    missing = [p for p in (parent, *parent.parents) if not os.path.exists(p)] if parent else []
+    scratch = None
+    with unwinding_on_signals():
+        try:
+            with uninterrupted():
+                if parent:
+                    parent.mkdir(parents=True, exist_ok=True)
+                scratch = tempfile.TemporaryDirectory(dir=parent, prefix=".unfinished-")
+            yield Path(scratch.name)
+        finally:
+            with uninterrupted():
+                if scratch:
+                    scratch.cleanup()
+                for folder in missing:
+                    with suppress(OSError):
+                        folder.rmdir()
+
+
+def staging(target: Path) -> AbstractContextManager[Path]:
+    """Return a `scratch_folder` beside `target`, from which `publish` moves files atomically."""
+    return scratch_folder(Path(os.path.realpath(target)).parent)
 
 
 def publish(finished: dict[Path, Path]) -> None:
@@ -61,8 +97,9 @@ def publish(finished: dict[Path, Path]) -> None:
         fresh = source.with_name("permissions")
         fresh.touch()
         shutil.copymode(target if target.exists() else fresh, source)
-    for source, target in finished.items():
-        source.replace(os.path.realpath(target))
+    with uninterrupted():  # or a new program could stay beside old weights
+        for source, target in finished.items():
+            source.replace(os.path.realpath(target))
 
 
 @contextmanager

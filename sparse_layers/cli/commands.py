@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import signal
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 
 import paddle
 
+from .._utils.interrupts import Terminated, unwinding_on_signals
 from . import build_kernels, compress, inspect, prune
 from .console import announce
 
-_FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
+_FAILED, _BAD_INPUT, _SIGNALLED = 1, 2, 128
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     paddle.set_device("cpu")
     try:
-        with warnings.catch_warnings():
+        with unwinding_on_signals(then_die=False), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: announce(f"warning: {message}")
             return options.run(options)
     except (OSError, ValueError, ImportError) as error:
@@ -34,6 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except RuntimeError as error:  # such as kernels that cannot be built
         message, code = str(error), _FAILED
     except KeyboardInterrupt:
-        message, code = "interrupted", _INTERRUPTED
-    announce(message)
+        message, code = "interrupted", _SIGNALLED + signal.SIGINT
+    except Terminated as error:
+        message, code = f"stopped by {error}", _SIGNALLED + error.number
+    with suppress(OSError):  # after SIGHUP, the terminal is gone
+        announce(message)
     return code

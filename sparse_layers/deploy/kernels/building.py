@@ -15,16 +15,15 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import paddle
 
 from ..._paddle import custom
+from ..._utils import files, processes
 
 SOURCES = Path(__file__).with_name("csrc")
 # Apple's compiler has no OpenMP, so the kernels use one thread there.
@@ -124,22 +123,16 @@ def _build_once(library: Path, compiler: list[str]) -> None:
 def _build(library: Path, compiler: list[str]) -> None:
     """Compile and link the sources, append the digest, and move the result to `library`."""
     # The finished file is renamed atomically, so a killed build leaves no partial library.
-    with tempfile.TemporaryDirectory(dir=library.parent, prefix="building-") as folder:
+    with files.staging(library) as folder:
         headers = [f"-I{path}" for path in custom.header_folders()]
-
-        def compile_source(source: Path) -> str:
-            target = str(Path(folder, f"{source.stem}.o"))
-            _run_compiler([*compiler, *_FLAGS, *headers, "-c", str(source), "-o", target])
-            return target
-
-        with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-            objects = list(pool.map(compile_source, sorted(SOURCES.glob("*.cc"))))
+        objects = {str(folder / f"{s.stem}.o"): str(s) for s in sorted(SOURCES.glob("*.cc"))}
+        _run_compilers(
+            [[*compiler, *_FLAGS, *headers, "-c", s, "-o", o] for o, s in objects.items()], folder
+        )
         # Link Paddle's OpenMP runtime if it has one, so that the kernels use its thread count.
         openmp = [str(path) for path in custom.openmp_libraries()] or _OPENMP
-        built = Path(folder, library.name)
-        _run_compiler(
-            [*compiler, "-shared", *objects, *openmp, str(custom.core_library()), f"-o{built}"]
-        )
+        built, core = folder / library.name, str(custom.core_library())
+        _run_compilers([[*compiler, "-shared", *objects, *openmp, core, f"-o{built}"]], folder)
         with built.open("r+b") as file:
             file.write(hashlib.sha256(file.read()).digest())
             file.flush()
@@ -147,14 +140,17 @@ def _build(library: Path, compiler: list[str]) -> None:
         built.replace(library)
 
 
-def _run_compiler(command: list[str]) -> None:
-    """Run a compiler command, and raise RuntimeError with its error output if it fails."""
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
+def _run_compilers(commands: list[list[str]], folder: Path) -> None:
+    """Run compiler commands side by side, and raise RuntimeError with the output of a failure."""
+    # A compiler that is killed leaves its temporary files, so they go into `folder`.
+    environment = {**os.environ, "TMPDIR": str(folder)}
+    try:
+        processes.run_all(commands, min(4, os.cpu_count() or 1), environment)
+    except subprocess.CalledProcessError as error:
         raise RuntimeError(
             f"the sparse CPU kernels failed to build. If the compiler is at fault, {_INSTALL}.\n"
-            f"$ {shlex.join(command)}\n{done.stderr[-3000:]}"
-        )
+            f"$ {shlex.join(error.cmd)}\n{error.output[-3000:]}"
+        ) from None
 
 
 @contextmanager

@@ -9,7 +9,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from paddle import nn, static
 
 from ... import _paddle
 from ..._paddle.operators import is_value
+from ..._utils import files
 from ..._utils.copying import deep_copy
 from ...model.examples import arguments_of, as_tensors
 from ...model.weights import list_layers
@@ -66,8 +66,8 @@ def race(
     model: nn.Layer, example: Any, plans: dict[str, list[Choice]]
 ) -> dict[str, dict[bool, float]]:
     """Return each plan's seconds in the predictor, by whether oneDNN is on."""
-    with tempfile.TemporaryDirectory() as folder:
-        programs = Race(Path(folder), example)
+    with files.scratch_folder() as folder:
+        programs = Race(folder, example)
         for choices in plans.values():
             trial = _paddle.untraced_copy(model, deep_copy)
             named_layers = list_layers(trial)
