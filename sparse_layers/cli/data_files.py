@@ -14,10 +14,10 @@ import numpy as np
 from .._paddle.graphs import Input
 from .._utils import files
 from .._utils.arrays import Array
-from .._utils.warnings import warn
 
 Batch = dict[str, Array]
 _BATCH_VALUES = 200_000
+_MOST_COUNTS = 16  # integers in a sample; more are taken for a signal
 
 
 def add_arguments(parser: argparse.ArgumentParser, required: bool) -> None:
@@ -60,13 +60,18 @@ def read_arrays(path: Path, inputs: Sequence[Input]) -> Batch:
     return {spec.name: _in_dtype(_in_shape(arrays[spec.name], spec), spec) for spec in inputs}
 
 
+def checked_batch_size(size: int) -> int:
+    if size < 1:
+        raise ValueError(f"--batch-size must be at least 1, got {size}")
+    return size
+
+
 def split(arrays: Batch, inputs: Sequence[Input], size: int) -> list[Batch]:
     """Split the samples into batches of `size`, or of the size that the model has fixed.
 
     An array with exactly its input's fixed first axis, such as a threshold, goes into every batch.
     """
-    if size < 1:
-        raise ValueError(f"--batch-size must be at least 1, got {size}")
+    size = checked_batch_size(size)
     shared = {name for name, shape, _ in inputs if arrays[name].shape[:1] == shape[:1]}
     counts = {name: len(array) for name, array in arrays.items() if name not in shared}
     if len(set(counts.values())) > 1:
@@ -118,9 +123,18 @@ def _in_dtype(array: Array, spec: Input) -> Array:
         raise ValueError(f'the input "{spec.name}" takes {spec.dtype}, which its data does not fit')
     if is_float and np.isnan(converted).any():
         raise ValueError(f'the data for "{spec.name}" holds NaN')
-    if is_float and array.dtype == np.uint8 and array.ndim == 4 and array.max() > 1:
-        warn(
-            f'the data for "{spec.name}" looks like raw pixels, and is used as it is; most models '
-            "need them scaled and normalised first"
+    if is_float and (np.isinf(converted) & np.isfinite(array)).any():
+        raise ValueError(f'the data for "{spec.name}" has numbers too large for {spec.dtype}')
+    if is_float and _looks_raw(array):
+        raise ValueError(
+            f'the data for "{spec.name}" is {array.dtype.name}, as raw pixels or sound samples '
+            "are. Scale and normalise it as you do for the predictor; if the model takes these "
+            f'numbers as they are, save them with astype("{converted.dtype.name}")'
         )
     return converted
+
+
+def _looks_raw(array: Array) -> bool:
+    """Whether `array` holds images or sound as integers, and not flags, sizes or a few counts."""
+    is_signal = array.ndim == 2 and array.itemsize <= 2 and array.shape[1] > _MOST_COUNTS
+    return array.dtype.kind in "iu" and (array.ndim > 2 or is_signal) and bool(array.max() > 1)

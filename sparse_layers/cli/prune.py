@@ -15,6 +15,7 @@ from .._utils.warnings import warn
 from ..deploy.kernels import accelerate, load_kernels
 from ..deploy.kernels.checking import output_error
 from ..model.examples import counted, outputs_on
+from ..model.layer_types import has_packed_layers
 from ..patterns import EXISTING, NM, Block, is_existing
 from ..programs.loading import load_program
 from ..pruning import sparsify
@@ -73,7 +74,7 @@ def run(options: argparse.Namespace) -> int:
     show(str(report(model)))
     if checked or pattern != EXISTING:
         _show_change(after, before)
-    if options.accelerate:
+    if has_packed_layers(model):
         show(model_folders.NEEDS_KERNELS)
     return 0
 
@@ -95,7 +96,7 @@ def _blank_example(inputs: Sequence[Input], options: argparse.Namespace) -> data
         raise ValueError(
             f"--accelerate needs --data, since the model leaves the sizes of {free} open"
         )
-    size = max(options.batch_size, 1)
+    size = data_files.checked_batch_size(options.batch_size)
     return {n: np.ones([size if s < 0 else s for s in shape], kind) for n, shape, kind in inputs}
 
 
