@@ -71,7 +71,7 @@ def reads_pir() -> bool:
 
 def unknown_kinds(path: Path) -> set[str]:
     """Return the operators in a file that this Paddle lacks, which could crash its parser."""
-    if path.suffix == saved.OLD_IR:
+    if path.suffix != saved.PIR:
         blocks = saved.proto.ProgramDesc.FromString(path.read_bytes()).blocks
         return {op.type for block in blocks for op in block.ops} - set(core.get_all_op_names())
     kinds = {operator.kind for operator in saved.read(path).operators} - {*_WIRING, "slice"}
@@ -79,7 +79,7 @@ def unknown_kinds(path: Path) -> set[str]:
 
 
 def read(path: Path) -> Graph:
-    """Return the graph in a `.json` or `.pdmodel` file."""
+    """Return the graph in a program's file."""
     return _from_pir(path) if path.suffix == saved.PIR else _from_old_ir(path.read_bytes())
 
 

@@ -6,8 +6,10 @@ Paddle's own loaders unpickle a file, need every custom operator, and read only 
 from __future__ import annotations
 
 import json
+import os
+import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -23,6 +25,10 @@ from .private import PrivateModule
 proto = PrivateModule("paddle.base.proto.framework_pb2", "reading saved programs")
 
 PIR, OLD_IR, PARAMS, INFO = ".json", ".pdmodel", ".pdiparams", ".pdiparams.info"
+# Before Paddle 2, the files had any names, so they are known by their first bytes.
+_PROGRAM_START = re.compile(rb'\n[\x80-\xff]{0,4}[\0-\x7f]\x08\0\x10|\{\s*"base_code"')
+_TENSOR_START = re.compile(rb"\0{16}.\0{3}\x08", re.DOTALL)
+_OLD_DEFAULT_NAME = "__model__"
 # NumPy dtypes by Paddle's dtype number. bfloat16 and the two float8 types are read as raw bits.
 _DTYPES: dict[int, Any] = {
     0: "?",
@@ -41,6 +47,7 @@ _DTYPES |= {
     for n, kind in ((32, "e4m3fn"), (33, "e5m2"))
 }
 _DENSE_TENSOR = 7
+_LARGEST_UNMAPPED = 2**22  # bytes
 # The field that holds an old-IR attribute, by the number of its type.
 _ATTRIBUTE_FIELDS = {0: "i", 1: "f", 2: "s", 3: "ints", 4: "floats", 5: "strings", 6: "b"}
 _ATTRIBUTE_FIELDS |= {7: "bools", 9: "l", 11: "longs", 12: "float64s", 15: "float64"}
@@ -56,10 +63,21 @@ _SLOTS = {
 
 @dataclass(frozen=True)
 class Program:
-    """A saved program: its operators in execution order, and its stored tensors by value key."""
+    """A saved program: its operators in execution order, and its stored tensors by value key.
+
+    Attributes:
+        files: Where the tensors were read from: one file for all, or one for each.
+    """
 
     operators: list[Operator]
     tensors: Mapping[str, NDArray[Any]]
+    files: tuple[Path, ...] = ()
+
+    def output_names(self) -> list[str]:
+        """Return the names under which a predictor gives the outputs, in their order."""
+        fetches = (operator for operator in self.operators if operator.kind == "fetch")
+        ordered = sorted(fetches, key=lambda operator: operator.attributes["col"])
+        return [str(op.attributes.get("name") or op.operands()[0].key) for op in ordered]
 
 
 def prefix_of(path: Path) -> Path:
@@ -85,40 +103,59 @@ def program_file(prefix: Path) -> Path:
     return max(found, key=lambda path: path.stat().st_mtime)
 
 
+def first_bytes(path: Path) -> bytes:
+    """Return enough of a file's start to tell its format; nothing if it is no readable file."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return b""
+    with path.open("rb") as file:
+        return file.read(512)
+
+
+def is_program(path: Path) -> bool:
+    """Whether `path` is the file of a program, by its name or its first bytes."""
+    has_weights = path.suffix == PIR and os.path.isfile(path.with_suffix(PARAMS))
+    is_named = has_weights or path.suffix == OLD_IR or path.name == _OLD_DEFAULT_NAME
+    return os.path.isfile(path) and (is_named or bool(_PROGRAM_START.match(first_bytes(path))))
+
+
+def holds_tensors(path: Path) -> bool:
+    """Whether `path` is a file with the weights of a program, or with one of them."""
+    return bool(_TENSOR_START.match(first_bytes(path)))
+
+
+def programs_in(folder: Path) -> list[Path]:
+    """Return one file for each program in a folder, whatever its formats and the links to it."""
+    found: dict[str, Path] = {}
+    # Archives from macOS hold a "._" file beside each real one.
+    for file in sorted(filter(is_program, folder.glob("[!.]*")), key=lambda f: (f.is_symlink(), f)):
+        chosen = program_file(prefix_of(file)) if file.suffix in (PIR, OLD_IR) else file
+        found.setdefault(os.path.realpath(chosen), chosen)
+    return sorted(found.values())
+
+
+def weights_file(program: Path) -> Path | None:
+    """Return the one file with all of a program's weights, or None if there is no such file."""
+    prefix = prefix_of(program)
+    if (usual := with_suffix(prefix, PARAMS)).is_file():
+        return usual
+    if holds_tensors(paired := prefix.with_name(prefix.name.replace("model", "params"))):
+        return paired
+    if len(programs_in(program.parent)) > 1:
+        return None
+    candidates = list(filter(holds_tensors, program.parent.glob("[!.]*")))
+    return candidates[0] if len(candidates) == 1 else None
+
+
 def records_keys() -> bool:
     """Whether `jit.save` writes the state dict's keys beside a program, as in the old IR."""
     return not get_flags("FLAGS_enable_pir_api")["FLAGS_enable_pir_api"]
 
 
-def drop_origins(prefix: Path) -> None:
-    """Rewrite a saved program's file without the debug notes on where each operator was made.
-
-    In the old IR, these notes are call stacks that contain local paths.
-    """
-    path = with_suffix(prefix, PIR)
-    if path.exists():
-        document = json.loads(path.read_bytes())
-        for op in (op for op in _pir_operators(document["program"]) if op["#"] != "p"):
-            op["A"] = [item for item in op["A"] if item["N"] != "struct_name"]
-        path.write_bytes(json.dumps(document, separators=(",", ":"), ensure_ascii=False).encode())
-    path = with_suffix(prefix, OLD_IR)
-    if path.exists():
-        try:
-            program = proto.ProgramDesc.FromString(path.read_bytes())
-        except (ImportError, MemoryError):
-            raise
-        except Exception as error:
-            raise ValueError(f'"{path}" is truncated') from error
-        for attribute in (a for block in program.blocks for op in block.ops for a in op.attrs):
-            if attribute.name == "op_callstack":
-                del attribute.strings[:]
-        path.write_bytes(program.SerializeToString())
-
-
 def read(path: Path) -> Program:
-    """Read a saved program, and its weights from the `.pdiparams` file with the same prefix.
+    """Read a saved program, and its weights from the files beside it.
 
     Raises:
+        FileNotFoundError: If the weights are missing.
         ValueError: If a file is in another format, truncated or damaged, or the two do not match.
     """
     data = path.read_bytes()
@@ -130,42 +167,64 @@ def read(path: Path) -> Program:
         raise ValueError(f'"{path}" is truncated, or is not a Paddle program: {error!r}') from None
     if not shapes:
         return Program(operators, {})
-    params = with_suffix(prefix_of(path), PARAMS)
-    # Mapped, so that the system pages the weights in as they are read. An empty file cannot be.
-    view = np.memmap(params, mode="r").data if params.stat().st_size else memoryview(b"")
-    try:
-        arrays = list(_read_tensors(view))
-    except (ImportError, MemoryError):
-        raise
-    except Exception as error:
-        raise ValueError(f'"{params}" is truncated or damaged: {error}') from None
+    files = _files_with(path, shapes)
+    arrays = [array for file in files for array, _ in tensors_in(file)]
     # The weights file stores no names. Its tensors are in the sorted order of their names.
     tensors = dict(zip(sorted(shapes), arrays))
     if len(arrays) != len(shapes) or any(
         min(shape, default=0) >= 0 and prod(shape) != tensors[name].size
         for name, shape in shapes.items()
     ):
-        raise ValueError(f'"{params}" is truncated, or holds the weights of another program')
-    return Program(operators, tensors)
+        where = f'"{files[0]}"' if len(files) == 1 else f'a file beside "{path}"'
+        raise ValueError(f"{where} is truncated, or holds the weights of another program")
+    return Program(operators, tensors, files)
 
 
-def narrow_scale_factors(path: Path) -> None:
-    """Rewrite a PIR program so that its interpolations' scale factors are float32.
+def tensors_in(file: Path) -> list[tuple[NDArray[Any], memoryview]]:
+    """Return each tensor in a file of weights: its array, and its bytes with their header."""
+    # Mapped, so that the system pages the weights in as they are read. An empty file cannot be,
+    # and a map keeps its file open, of which a model with a file for each tensor has too many.
+    is_large = file.stat().st_size > _LARGEST_UNMAPPED
+    view = np.memmap(file, mode="r").data if is_large else memoryview(file.read_bytes())
+    try:
+        return list(_read_tensors(view))
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:
+        raise ValueError(f'"{file}" is truncated or damaged: {error}') from None
 
-    Paddle 3.3 stores them as float64, which `paddle2onnx` refuses.
-    """
-    if path.suffix == PIR:
-        document = json.loads(path.read_bytes())
-        for op in (op for op in _pir_operators(document["program"]) if op["#"].endswith("_interp")):
-            for factor in (f for item in op["A"] if item["N"] == "scale" for f in item["AT"]["D"]):
-                factor["#"] = "0.a_f32"
-        path.write_bytes(json.dumps(document).encode())
+
+def _files_with(program: Path, names: Collection[str]) -> tuple[Path, ...]:
+    """Return the file with all these tensors, or else each one's own, in the order of the names."""
+    own = {name: program.parent / name for name in sorted(names)}
+    is_inside = all(
+        program.parent in f.parents and ".." not in Path(n).parts for n, f in own.items()
+    )
+    missing = [name for name, file in own.items() if not (is_inside and os.path.isfile(file))]
+    combined = weights_file(program)
+    if combined and combined not in own.values():
+        return (combined,)
+    if not missing:
+        return tuple(own.values())
+    if len(missing) < len(own):
+        raise FileNotFoundError(
+            f'"{program}" has a file for each weight, but "{missing[0]}" is missing'
+        )
+    prefix = prefix_of(program)
+    expected = f"{prefix.name}{PARAMS}" if prefix != program else "__params__ or params"
+    remedy = f"put {expected} beside it"
+    if with_suffix(prefix, ".pdparams").is_file():
+        remedy += (
+            ". The .pdparams file is a state dict for training; export the model for inference"
+        )
+    raise FileNotFoundError(f'the weights of "{program}" are missing; {remedy}')
 
 
-def _read_tensors(data: memoryview) -> Iterator[NDArray[Any]]:
-    """Yield each tensor in the bytes of a `.pdiparams` file as a NumPy array, without copying."""
+def _read_tensors(data: memoryview) -> Iterator[tuple[NDArray[Any], memoryview]]:
+    """Yield each tensor in the bytes of a file of weights, and its own bytes, without copying."""
     offset = 0
     while offset < len(data):
+        start = offset
         _, levels, _, length = struct.unpack_from("<IQIi", data, offset)
         if levels or length < 0:
             raise ValueError("a tensor's header is malformed")
@@ -174,15 +233,16 @@ def _read_tensors(data: memoryview) -> Iterator[NDArray[Any]]:
         dtype, size = np.dtype(_DTYPES[header.data_type]), prod(header.dims)
         if not 0 <= size * dtype.itemsize <= len(data) - offset:
             raise ValueError(f"a tensor of shape {list(header.dims)} runs past its end")
-        yield np.frombuffer(data, dtype, size, offset).reshape(list(header.dims))
+        array = np.frombuffer(data, dtype, size, offset).reshape(list(header.dims))
         offset += size * dtype.itemsize
+        yield array, data[start:offset]
 
 
 def _read_pir(data: bytes) -> tuple[list[Operator], dict[str, list[int]]]:
     """Parse a PIR `.json` program into its operators and its stored tensors' shapes by name."""
     names: dict[int, str] = {}
     operators, shapes = [], {}
-    for op in _pir_operators(json.loads(data)["program"]):
+    for op in pir_operators(json.loads(data)["program"]):
         kind = op["#"].partition(".")[2]
         if op["#"] == "p":
             name, result = str(op["A"][3]), op["O"]
@@ -205,12 +265,12 @@ def _read_pir(data: bytes) -> tuple[list[Operator], dict[str, list[int]]]:
     return operators, shapes
 
 
-def _pir_operators(parent: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def pir_operators(parent: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield the JSON operators inside a PIR program or operator, including nested operators."""
     for block in (block for region in parent.get("regions", ()) for block in region["blocks"]):
         for op in block["ops"]:
             yield op
-            yield from _pir_operators(op)
+            yield from pir_operators(op)
 
 
 def _pir_value(attribute: dict[str, Any]) -> Any:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from .._utils import files
 from .._utils.arguments import as_keyword
-from .._utils.extras import imported
 from ..compression import compress
 from ..compression.judging import NAMES
 from ..model.layer_types import has_packed_layers
 from ..programs.loading import load_program
+from ..reporting import plots
 from . import data_files, model_folders
 from .console import announce, parse_number, show
 
@@ -48,9 +47,9 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 def run(options: argparse.Namespace) -> int:
     replacement = model_folders.Replacement(options.source, options.target)
-    if options.plot:
-        files.as_target(options.plot)
-        imported("matplotlib", "plot")
+    plot = None if options.plot is None else plots.checked_target(options.plot)
+    if plot:
+        replacement.check_beside(plot)
     announce(f"loading {replacement.program}")
     model = load_program(replacement.program)
     arrays = data_files.read_arrays(options.data, model.inputs)
@@ -71,6 +70,6 @@ def run(options: argparse.Namespace) -> int:
     show(str(result))
     if has_packed_layers(result.fast):
         show(model_folders.NEEDS_KERNELS)
-    if options.plot:
-        result.plot(options.plot)
+    if plot:
+        result.plot(plot)
     return 0

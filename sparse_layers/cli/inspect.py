@@ -21,11 +21,12 @@ _LAYOUTS = {"in-out": False, "out-in": True}  # whether the outputs come first
 
 def run(options: argparse.Namespace) -> int:
     """Print the findings, and return the exit code."""
+    plot = None if options.plot is None else plots.checked_target(options.plot)
     kind, weights = read_weights(files.as_path(options.file), _LAYOUTS.get(options.linear_layout))
     findings = examine(weights, options.require, options.exclude)
     summary = _summarise(options.file, kind, findings, options.require)
-    if options.plot:
-        plots.draw([_plot_row(f) for f in findings], _totals_line(summary), options.plot)
+    if plot:
+        plots.draw([_plot_row(f) for f in findings], _totals_line(summary), plot)
     show(json.dumps(summary, indent=2) if options.json else _format_summary(summary))
     return _FAILED if summary["ok"] is False else 0
 

@@ -10,20 +10,20 @@ from pathlib import Path
 
 from paddle import nn
 
-from .._paddle import saved
+from .._paddle import editing, saved
 from .._utils import files
 from .._utils.arrays import Array
 from .._utils.interrupts import uninterrupted
 from .._utils.warnings import warn
 from ..deploy.exporting import export
 from ..deploy.kernels.predictors import open_predictor, run_predictor
-from ..programs.files import find_program
+from ..programs.files import find_program, records_file
+from .console import announce
 from .data_files import Batch
+from .side_files import list_side_files
 
 NEEDS_KERNELS = "call sparse_layers.load_kernels() before a predictor opens this model"
-_OWN_FILES = (saved.PIR, saved.OLD_IR, saved.PARAMS, saved.INFO)
-_OTHER_FORMS = (".onnx", ".pdparams", ".safetensors", ".nb", ".trt", ".engine")
-_SETTINGS = (".yml", ".yaml", ".json", ".txt")
+_NAMES_SHOWN = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,28 +45,49 @@ class Replacement:
 
     def __init__(self, source: Path, target: Path) -> None:
         self.program, self.target = find_program(source), Path(os.path.realpath(target))
+        if target.suffix.lower() == ".onnx":
+            raise ValueError(
+                f'TARGET names a folder for a Paddle model, and "{target}" is named as ONNX; for '
+                "that, pass the folder to load_program, and the model to export"
+            )
         self._check_free()
-        parent = next(folder for folder in self.target.parents if folder.exists())
-        if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
-            raise PermissionError(f'"{target}" cannot be made: "{parent}" is no writable folder')
-        self.side_files = self._side_files(is_whole_folder=source == self.program.parent)
+        # An empty folder may be writable where its parent is not, as a container's volume is.
+        is_enclosed = self.target.is_dir() and not os.access(self.target.parent, os.W_OK)
+        self._staged_at = self.target / "model" if is_enclosed else self.target
+        files.check_writable(self.target / "model" if self.target.is_dir() else target)
+        stored = saved.read(self.program)
+        self._output_names, self._records = stored.output_names(), records_file(self.program)
+        self._weights = stored.files
+        self._has_file_per_tensor = stored.files != (saved.weights_file(self.program),)
+        own = {self.program, *stored.files, *filter(None, [self._records])}
+        folder = self.program.parent
+        self._side_files = list_side_files(folder, own, self.target, source == folder)
+        self._say_what_stays_behind()
+
+    def check_beside(self, file: Path) -> None:
+        """Raise ValueError if `file` is a name that the target or one of its files needs."""
+        real, sides = Path(os.path.realpath(file)), self._side_files
+        if real in (self.target, *self.target.parents):
+            raise ValueError(
+                f'"{file}" is needed for the folder TARGET; give the file another name'
+            )
+        if real in [self.target / name for name in (*sides.copied, *sides.links)]:
+            raise ValueError(f'"{file}" would replace a copy from SOURCE; give it another name')
 
     def write(self, model: nn.Layer, batches: Sequence[Batch]) -> list[Array]:
         """Export `model` under the source's names, and return its served outputs on `batches`.
 
         No file appears in the target until all are complete and have run.
         """
-        with files.staging(self.target) as scratch:
-            draft = scratch / "model"
-            prefix = draft / saved.prefix_of(self.program).name
-            is_old_ir = self.program.suffix == saved.OLD_IR
-            export(model, saved.with_suffix(prefix, self.program.suffix), pdmodel=is_old_ir)
+        with files.staging(self._staged_at) as scratch:
+            draft, prefix = scratch / "model", scratch / "export" / "net"
+            export(model, prefix, pdmodel=self.program.suffix != saved.PIR)
+            editing.rename_outputs(saved.program_file(prefix), self._output_names)
             outputs = _served(prefix, batches) if batches else []
-            for path in self.side_files:
-                copy = draft / path.relative_to(self.program.parent)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, copy)
-            self._check_free()
+            draft.mkdir()
+            self._side_files.copy_to(draft)
+            self._move_under_source_names(prefix, draft)
+            self._check_free(apart_from=scratch)
             with uninterrupted():
                 if not self.target.exists():
                     draft.rename(self.target)
@@ -74,35 +95,36 @@ class Replacement:
                     shutil.move(path, self.target / path.name)
         return outputs
 
-    def _check_free(self) -> None:
-        if self.target.exists() and (not self.target.is_dir() or any(self.target.iterdir())):
+    def _move_under_source_names(self, prefix: Path, draft: Path) -> None:
+        """Move an exported program's files into `draft`, in the source's layout."""
+        program = saved.program_file(prefix)
+        if self._has_file_per_tensor:
+            editing.split_weights(program, draft)
+        else:
+            saved.with_suffix(prefix, saved.PARAMS).rename(draft / self._weights[0].name)
+        if self._records:
+            saved.with_suffix(prefix, saved.INFO).rename(draft / self._records.name)
+        program.rename(draft / self.program.name)
+
+    def _check_free(self, apart_from: Path | None = None) -> None:
+        if os.path.lexists(self.target) and (
+            not self.target.is_dir() or any(path != apart_from for path in self.target.iterdir())
+        ):
             raise FileExistsError(f'"{self.target}" exists already; name a new or empty folder')
 
-    def _side_files(self, is_whole_folder: bool) -> list[Path]:
-        """Return what goes along with the model. Beside a lone file, only settings files do."""
-        folder, prefix = self.program.parent, saved.prefix_of(self.program)
-        found, stale = [], []
-        for path in sorted(filter(Path.is_file, folder.glob("**/*" if is_whole_folder else "*"))):
-            name, own_prefix = path.relative_to(folder), saved.prefix_of(path)
-            if any(part.startswith(".") for part in name.parts) or path == self.program:
-                continue
-            if (
-                path.name.endswith(_OWN_FILES)
-                and saved.with_suffix(own_prefix, saved.PARAMS).exists()
-            ):
-                is_twin = own_prefix == prefix and path.suffix in (saved.PIR, saved.OLD_IR)
-                stale += [str(name)] * is_twin
-            elif path.suffix in _OTHER_FORMS:
-                stale += [str(name)] * is_whole_folder
-            elif path.suffix in _SETTINGS or is_whole_folder:
-                found.append(path)
-        if stale:
-            warn(f"not copied, as they would still hold the original model: {', '.join(stale)}")
-        # A folder with another model, such as an earlier target, stays behind as a whole.
-        others = (
-            {f.parent for f in folder.glob(f"*/**/*{saved.PARAMS}")} if is_whole_folder else set()
-        )
-        return [path for path in found if others.isdisjoint(path.parents)]
+    def _say_what_stays_behind(self) -> None:
+        sides = self._side_files
+        if sides.stale:
+            warn(f"not copied, as they would still hold the original model: {_listed(sides.stale)}")
+        if sides.skipped:
+            announce(f"not copied from {sides.folder}: {_listed(sides.skipped)}")
+        if broken := [name for name in sides.links if not os.path.exists(sides.folder / name)]:
+            warn(f"these links lead nowhere, in SOURCE and so in TARGET: {_listed(broken)}")
+
+
+def _listed(paths: Sequence[Path]) -> str:
+    more = f" and {len(paths) - _NAMES_SHOWN} more" if len(paths) > _NAMES_SHOWN else ""
+    return ", ".join(map(str, paths[:_NAMES_SHOWN])) + more
 
 
 def _served(prefix: Path, batches: Sequence[Batch]) -> list[Array]:

@@ -13,7 +13,7 @@ import paddle
 from paddle import nn, static
 
 from .. import _paddle
-from .._paddle import graphs, old_ir, saved, traces
+from .._paddle import editing, graphs, old_ir, saved, traces
 from .._utils import files
 from .._utils.arguments import checked_flag
 from .._utils.copying import deep_copy
@@ -124,8 +124,10 @@ def _save_program(model: nn.Layer, prefix: Path, specs: list[Any]) -> None:
         ) from error
     # Paddle's writers do not notice a full disk, and may stop between two tensors.
     try:
-        saved.drop_origins(prefix)
-        saved.read(saved.program_file(prefix))
+        file = saved.program_file(prefix)
+        editing.drop_origins(file)
+        editing.narrow_floats(file, for_onnx_only=False)
+        saved.read(file)
     except (ValueError, FileNotFoundError) as error:
         raise OSError("the program was not written whole; is the disk full?") from error
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._paddle import saved
+from .._paddle import editing, saved
 from .._utils.extras import imported, require
 
 _OPSET = 17  # the first with LayerNormalization; TensorRT reads it from 8.6 on
@@ -44,7 +44,7 @@ def convert(prefix: Path) -> Path:
             raise ValueError(
                 "paddle2onnx would convert a channels-last BatchNorm wrongly; use channels first"
             )
-    saved.narrow_scale_factors(sources[0])
+    editing.narrow_floats(sources[0], for_onnx_only=True)
     done = subprocess.run(
         [sys.executable, "-c", _CONVERT, *(path.name for path in (*sources, result))],
         cwd=prefix.parent,

@@ -21,8 +21,8 @@ def load_program(path: files.PathLike) -> LoadedProgram:
     own operators. No code in the files is run.
 
     Args:
-        path: The model's prefix, its `.pdmodel`, `.json` or `.pdiparams` file, or a folder that
-            holds one model. Paddle 2.6 cannot read `.json`.
+        path: The model's prefix, one of its files, or a folder that holds one model. Older
+            layouts, such as `__model__` with `__params__`, open too. Only Paddle 3 reads `.json`.
 
     Returns:
         A layer on the current device. It takes the program's inputs in order or by name, and
@@ -30,8 +30,8 @@ def load_program(path: files.PathLike) -> LoadedProgram:
 
     Raises:
         FileNotFoundError: If a file is missing, or the folder holds no model or several.
-        ValueError: If a file is damaged, the weights are not the program's, or it has control flow
-            or operators that are unsafe or cannot run. The message names them.
+        ValueError: If a file is damaged or of another kind, the weights are not the program's, or
+            it is quantised, or has control flow or operators that are unsafe or cannot run.
 
     Example:
         >>> model = sparsify(load_program("rec_infer"), Block(0.5, (1, 4)), data=batches)

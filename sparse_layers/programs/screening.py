@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from .._paddle import graphs, saved
-from .._paddle.operators import is_frozen_norm
+from .._paddle.operators import Operator, is_frozen_norm
 from .._utils.arrays import Array, dtype_of
 
 # Operators that run code from the file, or that reach files, other processes or the network.
@@ -19,6 +19,7 @@ _UNSAFE = re.compile(
     r"|reduce(_scatter)?|gen_\w+_id|listen_and_serv|(distributed_)?(pull|push)_\w+"
 )
 _CONTROL_FLOW = {"if", "while", "conditional_block", "conditional_block_infer", "recurrent"}
+_QUANTISING = re.compile(r"quant(?!ile)|weight_only|int8|fp8|moving_average_abs_max")
 _OURS = "sparse_layers_"
 
 
@@ -29,6 +30,13 @@ def check_operators(file: Path, program: saved.Program) -> None:
         raise refusal(file, unsafe, "run code from the file, or use files or the network")
     if any(kind.startswith(_OURS) for kind in kinds):
         raise ValueError(f'"{file}" is accelerated already; load the model that it was made from')
+    # Some of PaddleSlim's and oneDNN's int8 models mark ordinary operators instead.
+    marked = {op.kind for op in program.operators if _is_marked_int8(op)}
+    if quantising := marked | set(filter(_QUANTISING.search, kinds)):
+        raise ValueError(
+            f'"{file}" is quantised already ({", ".join(sorted(quantising))}); start from the '
+            "float model that it was made from, which compress and accelerate can put in int8"
+        )
     if branches := kinds & _CONTROL_FLOW:
         raise refusal(file, branches, "are control flow, which load_program does not support")
     if unknown := graphs.unknown_kinds(file):
@@ -55,6 +63,12 @@ def check_graph(file: Path, graph: graphs.Graph, arrays: Mapping[str, Array]) ->
             f'"{file}" keeps state between runs in {", ".join(sorted(graph.changed))}, which '
             "load_program does not support"
         )
+
+
+def _is_marked_int8(operator: Operator) -> bool:
+    found = operator.attributes
+    types = found.get("mkldnn_data_type"), found.get("onednn_data_type")
+    return bool(found.get("enable_int8") or found.get("quantization_type")) or "int8" in types
 
 
 def refusal(file: Path, kinds: Iterable[str], reason: str) -> ValueError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -51,9 +52,20 @@ def draw(rows: Sequence[Row], title: str, path: files.PathLike) -> None:
     save_figure(lambda: _figure(rows, title), path)
 
 
+def checked_target(path: files.PathLike) -> Path:
+    """Return `path` as a file that a plot can be saved to, or raise with the cause."""
+    target = files.as_target(path)
+    canvas = imported("matplotlib.backend_bases", "plot").FigureCanvasBase
+    formats = canvas.get_supported_filetypes().keys() - {"pgf"}  # which needs LaTeX
+    if target.suffix[1:].lower() not in formats:
+        raise ValueError(f'a plot\'s name must end in .png, .svg or .pdf, got "{target.name}"')
+    files.check_writable(target)
+    return target
+
+
 def save_figure(make: Callable[[], Any], path: files.PathLike) -> None:
     """Make a figure in the library's style, and save it in the format that `path` names."""
-    target = files.as_target(path)
+    target = checked_target(path)
     matplotlib = imported("matplotlib", "plot")
     installed = {
         font.name for font in imported("matplotlib.font_manager", "plot").fontManager.ttflist
@@ -66,9 +78,6 @@ def save_figure(make: Callable[[], Any], path: files.PathLike) -> None:
     }
     with matplotlib.rc_context(style):
         figure = make()
-        formats = figure.canvas.get_supported_filetypes()
-        if target.suffix[1:].lower() not in formats:
-            raise ValueError(f'a plot\'s name must end in .png, .svg or .pdf, got "{target.name}"')
         with files.replacing(target) as draft:
             figure.savefig(draft, dpi=120)
 

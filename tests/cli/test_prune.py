@@ -1,12 +1,15 @@
 """`sparse-layers prune`: the folder that it writes, the data that it reads, and its refusals."""
 
+import os
+import shutil
+
 import numpy as np
 import pytest
 from architectures import CASES, noise, tokens
-from helpers import ROOT, small_cnn
+from helpers import MLP, ROOT, small_cnn
 from paddle import nn
 from paddle.static import InputSpec
-from program_helpers import assert_same, called, exported, served
+from program_helpers import assert_same, called, exported, predictor, served
 
 import sparse_layers as sl
 from sparse_layers._paddle.graphs import Input
@@ -14,6 +17,12 @@ from sparse_layers.cli import data_files, main
 
 pytestmark = pytest.mark.filterwarnings("always::sparse_layers.SparsityWarning")
 IMAGES = noise(10, 3, 8, 8)
+
+
+class TwoOutputs(MLP):
+    def forward(self, x):
+        hidden = self.body(x)
+        return self.head(hidden), hidden
 
 
 @pytest.fixture
@@ -104,6 +113,60 @@ def test_a_stale_copy_of_the_model_is_not_passed_on(prune, tmp_path):
     assert zeros("source/pruned") == [0, 0.75, 0.75, 0.75]
 
 
+def test_linked_side_files_are_copied_and_other_links_stay_links(prune, tmp_path):
+    source, shared = tmp_path / "source", tmp_path / "shared"
+    shared.mkdir()
+    (shared / "words.txt").write_text("one")
+    (source / "empty").mkdir()
+    (source / "serve.sh").touch(0o755)
+    links = {"tokenizer": "../shared", "keys": "../shared/words.txt", "here": ".", "loop": "loop"}
+    links |= {"gone": "../gone", "../shared/again": ".", "model.pdiparams": "inference.pdiparams"}
+    for name, destination in links.items():
+        (source / name).symlink_to(destination)
+
+    code, _, err = prune("source", "new/target")
+    shutil.rmtree(shared)
+
+    target = tmp_path / "new" / "target"
+    assert (code, sorted(os.listdir(target))) == (0, sorted(os.listdir(source)))
+    for name in ("keys", "tokenizer/words.txt", "here/tokenizer/again/words.txt"):
+        assert (target / name).read_text() == "one"
+    assert (target / "model.pdiparams").samefile(target / "inference.pdiparams")
+    assert (target / "gone").readlink() == tmp_path / "gone"
+    assert os.access(target / "serve.sh", os.X_OK)
+    assert "links lead nowhere, in SOURCE and so in TARGET: gone, loop" in err
+
+
+def test_a_link_to_a_folder_above_the_source_is_refused(prune, tmp_path):
+    (tmp_path / "source" / "up").symlink_to("..")
+
+    code, _, err = prune("source", "target")
+
+    assert (code, "remove the link" in err, "loading" in err) == (2, True, False)
+
+
+def test_whatever_stays_behind_is_named(prune, tmp_path):
+    prune("source", "source/earlier")
+    (tmp_path / "source" / ".hidden").touch()
+    (tmp_path / "source" / "keys.bin").touch()
+
+    assert "not copied from source: .hidden, earlier\n" in prune("source", "whole")[2]
+    assert "source: .hidden, earlier, keys.bin\n" in prune("source/inference", "settings")[2]
+
+
+@pytest.mark.parametrize("pdmodel", [False, True])
+def test_outputs_keep_their_names(prune, tmp_path, pdmodel):
+    source = exported(TwoOutputs(), [InputSpec([None, 8], name="x")], tmp_path / "two", pdmodel)
+    for file in source.glob("*.json"):
+        file.write_text(file.read_text().replace("fetch_name_", "head_"))
+    feed = {"x": noise(2, 8)}
+
+    prune(source, "target", "--pattern", "0.01")
+
+    assert predictor("target").get_output_names() == predictor(source).get_output_names()
+    assert_same(served("target", feed), served(source, feed), 0.05)
+
+
 def test_a_large_change_is_a_warning(prune, tmp_path):
     exported(nn.Linear(16, 16), [InputSpec([None, 16])], tmp_path / "linear")
     np.save("x.npy", noise(64, 16))
@@ -137,6 +200,8 @@ def test_an_accelerated_target_takes_its_inputs_by_name(prune, tmp_path):
         (["source", "source"], "exists already"),
         (["source", "x.npy"], "exists already"),
         (["source", "x.npy/target"], "no writable folder"),
+        (["source", "new/" + "long" * 80], "too long"),
+        (["source", "target.onnx"], "named as ONNX"),
         (["nowhere", "target"], "nowhere"),
         (["source", "target", "--exclude", "haed"], "matches no layer"),
         (["source", "target", "--data", "source/inference.yml"], "not a whole .npy or .npz"),
@@ -155,7 +220,7 @@ def test_a_refusal_changes_nothing(prune, tmp_path, arguments, message):
 
 def test_a_full_disk_leaves_no_target(prune, tmp_path, disk_limit):
     with disk_limit(2000):
-        code, _, _ = prune("source", "target")
+        code, _, _ = prune("source", "new/target")
 
     assert (code, sorted(path.name for path in tmp_path.iterdir())) == (2, ["source", "x.npy"])
 
@@ -200,6 +265,7 @@ def test_an_input_without_samples_goes_into_every_batch(tmp_path):
         ([IMAGE], {"image": IMAGES.transpose(0, 2, 3, 1)}, "put the channels first"),
         ([IMAGE], {"image": IMAGES[:0]}, "no samples"),
         ([IMAGE], {"image": IMAGES * np.nan}, "holds NaN"),
+        ([IMAGE], {"image": IMAGES.astype("float64") * 1e300}, "too large for float32"),
         ([IDS], {"ids": np.full((2, 2), 0.5)}, "does not fit"),
         ([IDS], {"ids": np.array([["a"]])}, "takes int64, not str"),
         ([IDS], {"ids": np.array([[None]])}, "not a whole"),
@@ -212,8 +278,27 @@ def test_data_that_does_not_fit_is_refused_with_the_cause(tmp_path, inputs, arra
         batches_of(tmp_path, inputs, **arrays)
 
 
-def test_raw_pixels_are_used_with_a_warning(tmp_path):
-    with pytest.warns(sl.SparsityWarning, match="raw pixels"):
-        (batch,) = batches_of(tmp_path, [IMAGE], image=np.full((1, 3, 4, 4), 200, "uint8"))
+@pytest.mark.parametrize(
+    ("spec", "raw"),
+    [
+        (IMAGE, np.full((1, 3, 4, 4), 200, "uint8")),
+        (IMAGE, np.full((1, 3, 4, 4), 200, "int64")),
+        (Input("sound", (-1, -1), "float32"), np.full((2, 400), 9000, "int16")),
+    ],
+)
+def test_raw_signals_are_refused_until_they_are_saved_as_floats(tmp_path, spec, raw):
+    with pytest.raises(ValueError, match=r'raw pixels.*astype\("float32"\)'):
+        batches_of(tmp_path, [spec], x=raw)
 
-    assert (batch["image"] == 200).all()
+    (batch,) = batches_of(tmp_path, [spec], x=raw.astype("float32"))
+    assert np.array_equal(batch[spec.name], raw)
+
+
+def test_integer_sizes_and_flags_are_not_taken_for_raw_signals(tmp_path):
+    inputs = [IMAGE, Input("im_shape", (-1, 2), "float32")]
+
+    (batch,) = batches_of(
+        tmp_path, inputs, image=np.ones((1, 3, 4, 4), "uint8"), im_shape=np.int16([[640, 480]])
+    )
+
+    assert batch["im_shape"].tolist() == [[640, 480]]

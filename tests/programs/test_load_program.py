@@ -183,6 +183,29 @@ def edited_pdmodel(folder, kind, **attributes):
     return file
 
 
+@pytest.mark.parametrize(
+    ("kind", "attributes"),
+    [
+        ("fake_quantize_dequantize_moving_average_abs_max", {}),
+        ("moving_average_abs_max_scale", {}),
+        ("quantize_linear", {}),
+        ("relu", {"enable_int8": True}),
+    ],
+)
+def test_a_quantised_pdmodel_is_refused_as_such(tmp_path, kind, attributes):
+    with pytest.raises(ValueError, match=rf"quantised already \({kind}\); start from the float"):
+        sl.load_program(edited_pdmodel(tmp_path, kind, **attributes))
+
+
+def test_a_model_from_quantisation_aware_training_is_refused_as_such(tmp_path):
+    quanter = paddle.quantization.quanters.FakeQuanterWithAbsMaxObserver()
+    config = paddle.quantization.QuantConfig(activation=quanter, weight=quanter)
+    model = paddle.quantization.QAT(config).quantize(MLP())
+
+    with pytest.raises(ValueError, match="quantised already"):
+        sl.load_program(exported(model, ROWS, tmp_path))
+
+
 def test_an_operator_of_paddle_1_runs(tmp_path):
     settings = {"out_h": 12, "out_w": 16, "align_corners": False, "interp_method": "nearest"}
     model = sl.load_program(edited_pdmodel(tmp_path, "nearest_interp", **settings))

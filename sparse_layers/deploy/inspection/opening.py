@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from ..._paddle import saved
+from ...programs import foreign
+from ...programs.files import check_not_foreign, program_at
 from .. import packed_format
 from .checkpoints import read_packed
 from .onnx_models import read_onnx
@@ -35,7 +38,7 @@ def read_weights(path: Path, outputs_first: bool | None = None) -> tuple[str, li
         raise
     except Exception as error:
         # A damaged file can make a reader raise any exception. Keep those that name a file.
-        if f'"{saved.prefix_of(file)}' in str(error):
+        if f'"{saved.prefix_of(file)}' in str(error) or f'"{file.parent}{os.sep}' in str(error):
             raise
         raise ValueError(f'"{file}" is damaged: {error}') from None
 
@@ -52,10 +55,11 @@ def _main_file(path: Path) -> Path:
     files = [file for file in sorted(path.iterdir()) if not file.name.startswith(_NOT_MODELS)]
     models = [file for file in files if file.name.endswith(_INDEX)]
     shards = {shard for index in models for shard in shards_in(index)}
-    endings = (saved.PARAMS, ".onnx", ".safetensors", ".pdparams")
+    endings = (".onnx", ".safetensors", ".pdparams")
     models += [file for file in files if file.name.endswith(endings) and file not in shards]
+    models += [saved.weights_file(file) or file for file in saved.programs_in(path)]
     if len(models) != 1:
-        names = ", ".join(file.name for file in models)
+        names = ", ".join(sorted(file.name for file in models))
         found = f"several models ({names})" if models else "no model"
         raise FileNotFoundError(f'"{path}" is a folder with {found}; name a file in it')
     return models[0]
@@ -72,14 +76,17 @@ def _read(file: Path, outputs_first: bool | None) -> tuple[str, list[StoredWeigh
             return "state dict", read_state_dict([file], outputs_first)
     if file.name.endswith(_INDEX):
         return "state dict", read_state_dict(shards_in(file), outputs_first)
-    if file.suffix in (saved.PIR, saved.OLD_IR):
-        return "saved program", read_saved(file)
-    if (prefix := saved.prefix_of(file)) != file:
-        return "saved program", read_saved(saved.program_file(prefix))
+    if program := program_at(file):
+        check_not_foreign(program)
+        return "saved program", read_saved(program)
     if start.startswith(b"\x80"):
         return "state dict", read_state_dict([file], outputs_first)
     if file.suffix.lower() == ".onnx":
         return "ONNX model", read_onnx(file)
+    if saved.holds_tensors(file):
+        raise FileNotFoundError(f'"{file}" holds weights, but their program is not beside them')
+    if explanation := foreign.explanation(file):
+        raise ValueError(explanation)
     problem = "is empty" if not start else "is of no kind that inspect reads"
     raise ValueError(
         f'"{file}" {problem}: give a packed checkpoint, a .pdparams or .safetensors state dict or '
