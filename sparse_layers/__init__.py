@@ -25,6 +25,7 @@ from ._utils.warnings import SparsityWarning
 from .compression import compress, distill, sensitivity
 from .config import from_config
 from .deploy import accelerate, export, load, load_kernels, save
+from .deploy.kernels.building import load_kernels_if_built as _load_kernels_if_built
 from .layers import SparseConv2D, SparseLinear
 from .model.layer_types import register_layer
 from .model.masking import finalize
@@ -35,6 +36,9 @@ from .programs.loading import load_program
 from .pruning import sparsify
 from .reporting import Report, report
 from .schedules import SRSTE, Gradual, RigL
+
+# Paddle opens a program whose operators it lacks, and fails later with no word of the cause.
+_load_kernels_if_built()
 
 __version__ = "0.1.0"
 

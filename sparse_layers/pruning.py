@@ -14,15 +14,16 @@ from ._utils.tensors import overwrite
 from .calibration import calibrate
 from .calibration.batches import read_batches
 from .calibration.padding import TokenMask
-from .masks.update import Candidate, MaskUpdate, compute_masks, warn_of_empty_mask
+from .masks.update import Candidate, MaskUpdate, compute_masks
 from .methods import BadScores, Method, MethodLike, as_method, solver_for
 from .model.existing import existing_support
 from .model.masking import apply_masks, attach_masks
-from .model.pitfalls import warn_of_pitfalls
+from .model.pitfalls import check_branches, warn_if_mostly_dense
 from .model.plan import Patterns, Plan, make_plan
 from .model.selectors import Selectors
 from .model.weights import Weight, list_layers
 from .optimizer import check_optimizer, copy_to_master_weights, decorate
+from .optimizer.positions import catch_up_all
 from .patterns import Pattern
 from .schedules import Schedule, ScheduleRunner, start_schedule
 
@@ -57,7 +58,8 @@ def sparsify(
         exclude: Do not prune these. Wins over `include` and `force`.
         force: Prune these although they are left dense by default: depthwise convolutions,
             convolutions with fewer than 4 input channels, `LSTM`, `GRU` and `SimpleRNN`, weights
-            tied to an embedding, and small frozen weights with one output.
+            tied to an embedding, frozen weights among trainable ones, and small frozen weights with
+            one output. It also allows parallel branches that will not be merged.
         optimizer: An optimizer to `decorate` in the same call.
         method: `"magnitude"` (the default without `data`), or a function from a weight to scores
             of the same shape, of which the highest are kept. With `data`: `"wanda"`,
@@ -77,28 +79,29 @@ def sparsify(
     Raises:
         TypeError: For an argument of the wrong kind.
         ValueError: For a bad pattern, a selector that matches nothing, weights or scores that are
-            not finite, data that the model fails on, or a call that would prune nothing. The model
-            is then unchanged.
+            not finite, data that the model fails on, parallel branches that an exporter would
+            merge, or a call that would prune nothing, or all of a weight. The model is then
+            unchanged.
 
     Example:
         >>> model = sparsify(model, {"encoder": "2:4", "decoder": 0.8}, exclude="decoder.head")
     """
     if optimizer is not None:
         check_optimizer(optimizer)
-    plan = make_plan(list_layers(model), pattern, include, exclude, force)
+    plan = make_plan(list_layers(model), pattern, include, exclude, force, spare_frozen=True)
+    check_branches(plan)
     _check_schedule(schedule, data)
     parallel.note_existing_wrappers(model)
     solver = solver_for(method, has_data=data is not None)
     updates = masks_for_plan(plan, as_method(None if solver else method))
+    _check_none_empty(updates)
     biases = []
     if solver:
         biases = calibrate(model, updates, solver, read_batches(data, model, token_mask))
     adjusted = [weight.tensor for weight, update in updates.items() if update.values is not None]
     runner = ScheduleRunner(schedule, method) if schedule else None
     schedule_entries = start_schedule(plan, updates, runner) if runner else {}
-    # After `start_schedule`, since a schedule may start from other masks.
-    _warn_of_empty_masks(updates)
-    warn_of_pitfalls(plan)
+    warn_if_mostly_dense(plan)
     with uninterrupted():
         apply_masks(plan, updates, schedule_entries)
         for bias, values in biases:
@@ -107,9 +110,10 @@ def sparsify(
             decorate(optimizer)
         copy_to_master_weights([*adjusted, *(bias for bias, _ in biases)])
     if runner:
+        catch_up_all()  # with a position that was loaded already
         runner.state.limits()  # now, so that no training step has to count the masks
     if runner and optimizer is not None:
-        runner.warn_if_no_optimizer()
+        runner.find_optimizer()
     return model
 
 
@@ -128,7 +132,7 @@ def sparsify_new(layer: nn.Layer, pattern: Pattern) -> None:
     """
     plan = make_plan(list_layers(layer), pattern, None, (), ())
     updates = masks_for_plan(plan, as_method(None))
-    _warn_of_empty_masks(updates)
+    _check_none_empty(updates)
     attach_masks(plan, updates, {})
 
 
@@ -156,11 +160,14 @@ def _existing_mask(weight: Weight, pattern: Pattern) -> MaskUpdate:
         return MaskUpdate(weight.main_use.layout, pattern, existing_support(weight), 1.0)
 
 
-def _warn_of_empty_masks(updates: dict[Weight, MaskUpdate]) -> None:
-    """Warn about each weight whose new mask prunes all of its values."""
+def _check_none_empty(updates: dict[Weight, MaskUpdate]) -> None:
+    """Raise ValueError if a new mask prunes all the values of a weight."""
     for weight, update in updates.items():
         if not bool(update.mask.any()):
-            warn_of_empty_mask(str(weight), update.pattern)
+            raise ValueError(
+                f"{update.pattern} would prune all of {weight}, so no signal would pass through "
+                "it; exclude the layer or lower the sparsity"
+            )
 
 
 def _candidate(weight: Weight, method: Method) -> Candidate:

@@ -148,6 +148,12 @@ def state_being_loaded() -> tuple[nn.Layer, dict[str, Any]] | None:
     return None
 
 
+def is_making_state_dict() -> bool:
+    """Whether `Layer.state_dict` has led to this call, with its hooks on as for a checkpoint."""
+    listing = (f for f in paddle_frames() if f.f_code is nn.Layer._state_dict_impl.__code__)
+    return next((frame.f_locals["use_hook"] for frame in listing), False)
+
+
 def is_being_cast() -> bool:
     """Whether a `Layer` method that casts or moves its tensors has led to this call."""
     codes = (nn.Layer._apply.__code__, nn.Layer.astype.__code__)

@@ -33,7 +33,7 @@ _CONSTANT_INPUTS = {"axis": "full_int_array", "kernel_size": "full_int_array", "
 _SLOTS = {"w": "weight", "masterparam": "master_param"}
 _ATTRIBUTES = {"data_layout": "data_format", "trans_x": "transpose_x", "trans_y": "transpose_y"}
 # The value at which each of these attributes changes nothing.
-_NEUTRAL = {
+_NEUTRAL: dict[str, dict[str, object]] = {
     "hardswish": {"threshold": 6, "scale": 6, "offset": 3},
     "relu6": {"threshold": 6},
     "swish": {"beta": 1},

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle import Tensor
 
-from .instances import callers
+from .instances import callers, search_heap
 
 # `minimize` never calls `step`, and fleet's sharding calls neither.
 UPDATE_METHODS = ("step", "minimize", "_apply_optimize")
@@ -17,6 +18,13 @@ UPDATE_METHODS = ("step", "minimize", "_apply_optimize")
 def is_optimizer(candidate: object) -> bool:
     """Whether `candidate` has the `step` method and parameter list of a Paddle optimizer."""
     return callable(getattr(candidate, "step", None)) and hasattr(candidate, "_parameter_list")
+
+
+def live_optimizers() -> list[Any]:
+    """Return every complete optimizer of Paddle's on the heap."""
+    return [
+        own for own in search_heap(paddle.optimizer.Optimizer) if "_parameter_list" in vars(own)
+    ]
 
 
 def parameter_list(optimizer: Any) -> object:
@@ -79,18 +87,37 @@ def untagged(entry: Any) -> Any:
     return entry[1] if is_pair else entry
 
 
-def state_for(optimizer: Any, weight: Tensor) -> list[Tensor]:
-    """Return an optimizer's moments and master copies for `weight` that have the weight's shape."""
+def state_for(optimizer: Any, weight: Tensor, with_rates: bool = False) -> list[Tensor]:
+    """Return an optimizer's moments and master copies for `weight` that have the weight's shape.
+
+    Rprop's learning rate for each element, which must not be zeroed, is among them `with_rates`.
+    """
     masters = [table[weight.name] for table in master_weights(optimizer) if weight.name in table]
     found = [
         by_name[tensor.name]
         for nested in nested_optimizers(optimizer)
         for kind, by_name in vars(nested).get("_accumulators", {}).items()
         for tensor in (weight, *masters)
-        # Rprop keeps a learning rate per element, which would never recover from being zeroed.
-        if tensor.name in by_name and "learning_rate" not in kind
+        if tensor.name in by_name and (with_rates or "learning_rate" not in kind)
     ]
     return [tensor for tensor in (*found, *masters) if tensor.shape == weight.shape]
+
+
+def reorder_pending_state(optimizer: Any, weight: Tensor, reorder: Callable[[Any], Any]) -> None:
+    """Replace by `reorder(array)` each loaded moment of `weight` that awaits the first update."""
+    pending = dict(pending_state(optimizer))  # the original may be the user's own
+    for key, value in pending.items():
+        is_own = str(key).startswith(f"{weight.name}_")
+        if is_own and list(getattr(value, "shape", ())) == weight.shape:
+            pending[key] = paddle.to_tensor(reorder(np.array(value)))
+    vars(optimizer)["_accumulators_holder"] = pending
+
+
+def has_opaque_state(optimizer: Any) -> bool:
+    """Whether an optimizer has state that is not in the shapes of its parameters."""
+    if isinstance(optimizer, paddle.optimizer.LBFGS):
+        return bool(optimizer.state)
+    return bool(vars(optimizer).get("_accumulators", {}).get("y"))  # ASGD's earlier gradients
 
 
 def _overflow_flags(optimizer: Any) -> list[Any]:

@@ -55,9 +55,14 @@ def is_wrapper(layer: nn.Layer) -> bool:
     return isinstance(layer, paddle.DataParallel) or is_instance_of(layer, "MetaParallelBase")
 
 
+def calling_wrappers() -> list[Any]:
+    """Return the parallel wrappers that have led to this call, as one that is being built does."""
+    return callers(*_WRAPPER_NAMES) if has_peers() else []
+
+
 def note_calling_wrappers() -> None:
-    """Remember any parallel wrapper that has led to this call, as one that is being built does."""
-    for wrapper in callers(*_WRAPPER_NAMES) if has_peers() else ():
+    """Remember any parallel wrapper that has led to this call."""
+    for wrapper in calling_wrappers():
         _wrappers.add(wrapper)
 
 

@@ -19,7 +19,7 @@ from ..masks.update import MaskUpdate
 from ..methods import as_method
 from ..model.layer_types import is_linear, registered_names
 from ..model.masking import apply_masks
-from ..model.pitfalls import warn_of_pitfalls
+from ..model.pitfalls import check_branches, warn_if_mostly_dense
 from ..model.plan import Plan, plan_for
 from ..model.selectors import Selection, covers
 from ..model.weights import NamedLayer, Weight, list_layers, list_weights
@@ -139,6 +139,8 @@ def prune_layers(model: nn.Layer, request: PruneRequest) -> dict[str, NDArray[An
     # ASP leaves a convolution dense only if it has fewer than m inputs.
     forced = {w for w in found.weights if isinstance(w.main_use.owner.layer, nn.Conv2D)}
     plan = plan_for(found.weights, rules, found.skipped, forced)
+    plan.spare_frozen([set(found.weights)])
+    check_branches(plan)
     planned = {weight for _, group in plan.groups for weight in group}
     by_magnitude = [w for w in found.weights if w in planned and w not in found.functions]
     updates = (
@@ -147,7 +149,7 @@ def prune_layers(model: nn.Layer, request: PruneRequest) -> dict[str, NDArray[An
     updates |= _call_pruning_functions(
         {w: f for w, f in found.functions.items() if w in planned}, request
     )
-    warn_of_pitfalls(plan)
+    warn_if_mostly_dense(plan)
 
     masks = {
         weight.tensor.name: returned_mask(weight.tensor, updates.get(weight))

@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
-from math import prod
 
 from paddle import Tensor, nn
 
 from .. import _paddle
 from .._utils.progress import Progress
-from .._utils.tables import listed
-from .._utils.tensors import count, exceeds, nonzero, overwrite, widened
-from .._utils.warnings import warn
+from .._utils.tensors import exceeds, nonzero, overwrite, widened
 from ..masks.distributed import Replicas
 from ..masks.update import CalibrationResult, MaskUpdate, kept_magnitude
 from ..methods.problem import Fisher, Solver, masked
@@ -55,21 +52,7 @@ def calibrate(
         if calibration.layers:
             with closing(Progress("sparsify")) as progress:
                 calibration.run(batches, fishers, show or progress.show)
-    if filled := [str(w) for w, update in updates.items() if _has_lost_zeros(w, update)]:
-        warn(
-            "calibration fills in zeros that the new masks do not cover; to keep them, use the "
-            f'pattern "existing", or no data, for:{listed(filled)}'
-        )
     return calibration.agreed_biases()
-
-
-def _has_lost_zeros(weight: Weight, update: MaskUpdate) -> bool:
-    """Whether the update leaves clearly more non-zeros than the weight has."""
-    if update.values is None:
-        return False
-    with _paddle.computing_on(weight.tensor):
-        gained = count(nonzero(update.values)) - count(nonzero(weight.values()))
-    return gained > 0.01 * prod(weight.tensor.shape)
 
 
 class _Calibration:

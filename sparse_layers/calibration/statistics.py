@@ -10,8 +10,9 @@ from typing import NamedTuple
 from paddle import Tensor, nn
 
 from .. import _paddle
-from .._utils.tensors import count, is_finite, widened
+from .._utils.tensors import count, is_finite, nonzero, widened
 from ..methods.problem import Fisher, Problem, Solution, to_columns, to_stack
+from ..model.existing import why_not_sparse
 from ..model.layer_types import is_embedding, layouts_of
 from ..model.weights import Weight, list_layers
 from ..patterns import Pattern
@@ -77,7 +78,10 @@ class Statistics:
         """Return the task of pruning the weight, with its present values, to `pattern`."""
         self._moments.weight = self._matrices(self.weight.values())
         plain = self._moments.problem(pattern, self._taps, centred=self.bias is not None)
-        return replace(plain, fisher=self.fisher)
+        support = nonzero(plain.weight)
+        return replace(
+            plain, fisher=self.fisher, support=None if why_not_sparse(support) else support
+        )
 
     def solve(self, pattern: Pattern, solver: Callable[[Problem], Solution]) -> Fit | None:
         """Return the weight pruned to `pattern`, or None if the statistics are singular."""

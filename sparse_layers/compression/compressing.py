@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from math import inf
-from pathlib import Path
 from typing import Any
 
 from paddle import nn
 
 from .. import _paddle
+from .._utils import files
 from .._utils.arguments import checked_number
 from .._utils.copying import deep_copy
 from .._utils.warnings import SparsityWarning, warn
@@ -113,7 +112,7 @@ def compress(
         weights = matching_weights(copy, model, (w for _, group in plan.groups for w in group))
         masked = matching_weights(copy, model, (w for w in list_weights(layers) if w.binding))
         judge = Judge(metric, dense, clock.at_most(_FOR_JUDGING * seconds, judged))
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = stack.enter_context(files.scratch_folder())
         contest = Contest(judge, max_drop, example, folder, clock.progress)
         stack.enter_context(_without_own_warnings())
 

@@ -21,9 +21,10 @@ from .._utils.tensors import dtype_name, nonzero
 from .._utils.warnings import warn
 from ..masks.distributed import refuse_stage_3
 from ..masks.update import MaskUpdate
-from ..model.masking import attach_masks, forget_traces, remove_masks, warn_before_shipping
+from ..model.masking import attach_masks, forget_traces, remove_masks, warn_before_saving
 from ..model.plan import Plan, check_room_for_mask
 from ..model.weights import Weight, list_layers, list_weights
+from ..optimizer import copy_to_master_weights
 from ..patterns import Pattern
 from ..patterns.detection import pattern_satisfied
 from ..patterns.unstructured import parent_pattern
@@ -56,7 +57,7 @@ def save(model: nn.Layer, path: files.PathLike) -> None:
     weights = list_weights(list_layers(model))
     target = files.as_target(path)
     require("safetensors", "safetensors")
-    warn_before_shipping(weights)
+    warn_before_saving(weights)
     by_id = {id(weight.tensor): weight for weight in weights}
     finalized = not any(weight.binding for weight in weights)
     checkpoint, keys = Checkpoint(), dict[int, str]()
@@ -176,13 +177,6 @@ def load(model: Model, path: files.PathLike, *, cast: bool = False) -> Model:
     schedule_entries = {
         w: w.binding.schedule_entry for w in updates if w.binding and w.binding.schedule_entry
     }
-    if any(
-        schedule_entry.runner.keeps_pruned_values for schedule_entry in schedule_entries.values()
-    ):
-        warn(
-            "a packed file lacks the values behind its masks, which SRSTE trains on; to resume "
-            "exactly, use a state dict from paddle.save"
-        )
     plan = _plan(updates)
     with uninterrupted():
         remove_masks(unmasked)
@@ -192,6 +186,7 @@ def load(model: Model, path: files.PathLike, *, cast: bool = False) -> Model:
         for tensor, entry in loaded.values():
             if not entry.pattern:
                 _write_values(entry, tensor)
+        copy_to_master_weights([tensor for tensor, _ in loaded.values()])
     return model
 
 

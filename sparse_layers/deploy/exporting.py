@@ -49,7 +49,8 @@ def export(
 
     Raises:
         TypeError: For an argument of the wrong kind.
-        ValueError: For ONNX from `accelerate`'s copy, or a model that Paddle cannot trace.
+        ValueError: For ONNX from `accelerate`'s copy, a model that is short of its schedule's
+            target, or one that Paddle cannot trace.
         ModuleNotFoundError: For ONNX, without the extra `onnx`.
         RuntimeError: If `paddle2onnx` cannot convert the program.
         OSError: If the files cannot be written. Existing files are then unchanged.

@@ -9,7 +9,7 @@ from .. import _paddle
 from .._utils.arguments import checked_number
 from .._utils.copying import deep_copy
 from .._utils.tensors import FLOAT_DTYPES
-from ..masks import binding_of
+from ..masks import binding_of, pruned_values
 from ..model.copies import unwrapped
 from .runs import bindings_in
 
@@ -54,6 +54,9 @@ class ModelEMA:
         pairs = self._pairs(unwrapped(model))
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             for own, latest in pairs:
+                if (copy := binding_of(own)) and (original := binding_of(latest)):
+                    pruned_values.put_back(copy)
+                    latest = pruned_values.dense_weight(original)
                 values = latest.detach().astype(own.dtype)
                 if own.dtype in FLOAT_DTYPES:
                     values = self.decay * own + (1 - self.decay) * values

@@ -20,6 +20,7 @@ from ..model.copies import inference_copy
 from ..model.plan import make_plan
 from ..model.weights import list_layers
 from ..pruning import masks_for_plan
+from .runs import warn_if_unfinished
 
 _SLACK = 0.001  # of all values; a global ranking may round another way than in training
 
@@ -28,7 +29,8 @@ _SLACK = 0.001  # of all values; a global ranking may round another way than in 
 def without_masks(owner: object, attribute: str) -> Iterator[None]:
     """Inside the block, the model in an attribute is replaced with a copy that has no masks."""
     model = getattr(owner, attribute)
-    with inference_copy(model, for_shipping=True) as plain:
+    warn_if_unfinished(model)  # and no error: a trainer may export after each epoch
+    with inference_copy(model) as plain:
         setattr(owner, attribute, plain)
         try:
             yield
@@ -64,7 +66,7 @@ def _shortfall(model: nn.Layer, block: Mapping[str, Any]) -> str | None:
     keywords = final_keywords(block)
     pattern, include = keywords.get("pattern", "2:4"), keywords.get("include")
     exclude, force = keywords.get("exclude", ()), keywords.get("force", ())
-    plan = make_plan(list_layers(model), pattern, include, exclude, force)
+    plan = make_plan(list_layers(model), pattern, include, exclude, force, spare_frozen=True)
     targets = masks_for_plan(plan, as_method(None))
     excess = sum(count(nonzero(weight.tensor) & ~own.mask) for weight, own in targets.items())
     share = excess / sum(prod(weight.tensor.shape) for weight in targets)

@@ -15,7 +15,7 @@ from paddle import Tensor, nn
 
 from .. import _paddle
 from ..config import from_config
-from ..masks import binding_of, hooks
+from ..masks import hooks, pruned_values
 from ..masks.schedule_entry import Position
 from ..model.selectors import Selection, as_list
 from ..model.weights import list_layers, list_weights
@@ -48,7 +48,6 @@ class TrainerEvents:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._config = checked_config(config)
-        self._state_hooks: list[Any] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
         # By now the Trainer has loaded any checkpoint, and built its optimizer.
@@ -70,7 +69,7 @@ class TrainerEvents:
         decorate_updates(trainer["optimizer"])
         if any(sparse_weights(named.layer) for named in adapters):
             mask_adapters(model)
-        self._keep_dense_keys(model)
+        _keep_dense_keys(model)
         if schedule and state.global_step:
             _resume(model, schedule, saved, state.global_step)
         _forget_best_if_pruning(model, state)
@@ -90,23 +89,11 @@ class TrainerEvents:
     def on_train_end(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
         warn_if_unfinished(trainer["model"])
 
-    def _keep_dense_keys(self, model: nn.Layer) -> None:
-        """Make the model's state dict that of a dense model whose pruned values are zeros."""
-        while self._state_hooks:
-            self._state_hooks.pop().remove()
-        for layer in model.sublayers(include_self=True):
-            bindings = hooks.bindings_of(layer)
-            _paddle.leave_out_of_state(layer, map(hooks.mask_name, bindings))
-            if any(binding.keeps_pruned_values for binding in bindings.values()):
-                self._state_hooks.append(layer.register_state_dict_hook(_with_real_zeros))
 
-
-def _with_real_zeros(state: dict[str, Tensor]) -> None:
-    """Put a masked copy in place of each weight that holds values behind its mask."""
-    for key, tensor in state.items():
-        if (binding := binding_of(tensor)) and binding.keeps_pruned_values:
-            state[key] = binding.masked_values()
-            state[key].name = tensor.name  # by which a checkpoint finds the optimizer's state
+def _keep_dense_keys(model: nn.Layer) -> None:
+    """Leave the masks out of the model's state dict."""
+    for layer in model.sublayers(include_self=True):
+        _paddle.leave_out_of_state(layer, map(hooks.mask_name, hooks.bindings_of(layer)))
 
 
 def _routers(model: nn.Layer, force: Any) -> list[nn.Layer]:
@@ -139,7 +126,7 @@ def _schedule_state(model: nn.Layer) -> dict[str, Tensor]:
     state = {}
     for name, binding in bindings_in(model).items():
         if binding.keeps_pruned_values:
-            state[name] = binding.weight
+            state[name] = pruned_values.dense_weight(binding)
         state[hooks.mask_name(name)] = binding.mask
     return state
 
@@ -162,8 +149,9 @@ def _saved_state(schedule: Schedule | None, args: Any, step: int) -> dict[str, T
 
 def _resume(model: nn.Layer, schedule: Schedule, saved: Mapping[str, Tensor], step: int) -> None:
     """Move the model's new schedule to the step of the checkpoint that the Trainer has loaded."""
-    for key, tensor in _schedule_state(model).items():
-        if key in saved:
-            tensor.set_value(saved[key])
+    for name, binding in bindings_in(model).items():
+        for key, tensor in ((name, binding.weight), (hooks.mask_name(name), binding.mask)):
+            if key in saved:
+                tensor.set_value(saved[key])
     for runner in running_schedules(model):
         runner.resume(Position.of(step, repr(schedule)))

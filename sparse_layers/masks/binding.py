@@ -43,6 +43,8 @@ class Binding:
         schedule_entry: The weight's entry in a schedule, if it has one.
         group: The global group in which the weight was ranked, under global allocation.
         pending_load: Set by `weight.set_value`, and dropped when the weight is next used.
+        values_aside: The values at pruned positions, while `pruned_values` has set them aside.
+        was_written: Whether the weight may differ from its master copies through a user's write.
         is_in_use: Whether the weight has taken part in a forward or backward pass with its mask.
         has_stale_mask: Whether this is an EMA copy whose mask has not followed the original's.
     """
@@ -54,6 +56,8 @@ class Binding:
         self.schedule_entry: ScheduleEntry[Binding] | None = None
         self.group: GlobalGroup[Binding] | None = None
         self.pending_load: PendingLoad | None = None
+        self.values_aside: Tensor | None = None
+        self.was_written = False
         self.is_in_use = self.has_stale_mask = self._traced = self._refreshed = False
         self._copy_watch: averaging.CopyWatch | None = None
         self._stamp: object  # of the weight, when it was last known to hold its zeros
@@ -70,6 +74,8 @@ class Binding:
 
     def join_schedule(self, schedule_entry: ScheduleEntry[Binding] | None) -> None:
         """Leave the current schedule, if any, and join the schedule of `schedule_entry`, if any."""
+        if schedule_entry is not self.schedule_entry:
+            self.values_aside = None
         if self.schedule_entry:
             self.schedule_entry.runner.members.pop(id(self), None)
         self.schedule_entry = schedule_entry
@@ -81,7 +87,7 @@ class Binding:
         weight = self.weight
         refuse_slices(weight)
         if (stamp := _stamp_of(weight)) != self._stamp:
-            self._stamp = stamp
+            self._stamp, self.was_written = stamp, True
             self.warn_if_written_behind_mask()
         self.warn_if_stale_average()
         self.is_in_use = True
@@ -89,7 +95,7 @@ class Binding:
 
     def note_write(self) -> None:
         """Have the next forward pass look for values that were written behind the mask."""
-        self._stamp = None
+        self._stamp, self.was_written = None, True
 
     def note_loaded_mask(self) -> None:
         """Stop comparing this copy's mask with the original's, since the user looks after it."""
@@ -120,6 +126,7 @@ class Binding:
         # A traced program trains without this call, so its updates must check the cache again.
         self._refreshed = not self._traced
         if not self.keeps_pruned_values:
+            self.values_aside = None
             self._zeroing.zero_weight(self.weight)
 
     def after_update(self, masters: Iterable[Tensor]) -> None:
@@ -180,7 +187,7 @@ class Binding:
         return self._zeroing.masked_copy(self.weight)
 
     def pruned_values(self) -> Tensor:
-        """Return a new tensor with the weight's values at pruned positions, and zeros elsewhere."""
+        """Return a new tensor with the stored values at pruned positions, and zeros elsewhere."""
         self._refresh_cache_once()
         return self._zeroing.masked_copy(self.weight, inverted=True)
 

@@ -10,7 +10,7 @@ from paddle import nn
 
 from .. import _paddle
 from .._paddle import parallel, recurrent
-from . import loading, straight_through
+from . import loading, pruned_values, straight_through
 from .binding import Binding
 
 
@@ -70,8 +70,11 @@ class _MaskedParameters(_GuardedTable):
         if _paddle.is_tracing() and name in self.bindings:
             return self.bindings[name].masked_in_graph()
         binding = self.bindings.get(name)
-        if binding and binding.keeps_pruned_values and straight_through.is_in_forward():
-            return binding.masked_eagerly()
+        if binding and binding.keeps_pruned_values:
+            if straight_through.is_in_forward():
+                return binding.masked_eagerly()
+            if straight_through.is_in_own_method():  # which may compute with it, or write to it
+                pruned_values.set_aside(binding)
         # Not `super()`, which SOT calls with the wrong arguments on Python 3.12 and later.
         return OrderedDict.__getitem__(self, name)
 
@@ -80,7 +83,7 @@ class _MaskBuffers(_GuardedTable):
     """A sparse layer's buffer table, which gives each mask its weight's distribution flags.
 
     The flags are copied in `items`, which Paddle's parallel wrappers call just before they
-    broadcast the buffers.
+    broadcast the buffers. `state_dict` calls it too, and gets weights with real zeros.
     """
 
     def items(self) -> Any:
@@ -90,6 +93,10 @@ class _MaskBuffers(_GuardedTable):
             if paddle.in_dynamic_mode():
                 # A state dict is about to be made, to be saved or to be written to.
                 binding.warn_if_stale_average(mask_may_follow=True)
+                if binding.keeps_pruned_values and _paddle.is_making_state_dict():
+                    pruned_values.set_aside(binding)
+                elif binding.values_aside is not None and parallel.calling_wrappers():
+                    pruned_values.put_back(binding)  # so that they are broadcast too
         parallel.note_calling_wrappers()
         return super().items()
 

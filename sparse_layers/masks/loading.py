@@ -14,7 +14,7 @@ from .. import _paddle
 from .._utils.arrays import support_of
 from .._utils.tensors import exceeds, magnitude, nonzero, widened
 from .._utils.warnings import warn
-from . import averaging
+from . import averaging, pruned_values
 from .binding import LOST_WRITE, Binding
 from .global_group import GlobalGroup
 from .pending_load import PendingLoad
@@ -42,7 +42,11 @@ class _SetWeight(_Override):
         binding, weight = self.binding, self.binding.weight
         loading = _paddle.tensors_being_loaded()
         is_deliberate = binding.is_in_use or (loading is None and _is_small_change(binding, value))
+        if binding.keeps_pruned_values and loading is not None and binding.values_aside is None:
+            # They are the optimizer's state, and outlast a swap of weights, as for an EMA.
+            pruned_values.set_aside(binding)
         type(weight).set_value(weight, value)
+        binding.was_written = True
         load = binding.pending_load = PendingLoad()
         with _paddle.computing_on(weight):
             if exceeds(nonzero(weight), nonzero(binding.mask)):

@@ -47,6 +47,18 @@ def is_in_forward() -> bool:
     return frame is not None
 
 
+def is_in_own_method() -> bool:
+    """Whether the call stack contains a method that a user's layer class defines, as `generate`."""
+    frame: Any = sys._getframe(1)
+    while frame:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        is_method = frame.f_code.co_varnames[:1] == ("self",) and package != "paddle"
+        if is_method and isinstance(frame.f_locals.get("self"), nn.Layer):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def _runs_layer(frame: FrameType) -> bool:
     """Whether `frame` belongs to `Layer.__call__`, or to a `forward` method of a layer."""
     code = frame.f_code

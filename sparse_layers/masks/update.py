@@ -12,7 +12,6 @@ from paddle import Tensor
 
 from .. import _paddle
 from .._utils.tensors import batches, count, exceeds, magnitude, nonzero
-from .._utils.warnings import warn
 from ..patterns import Pattern, ScoreSource
 from ..patterns.layout import Layout
 from ..patterns.ranking import keep_highest
@@ -81,14 +80,6 @@ def capped(mask: Tensor, scores: Tensor, limit: int) -> Tensor:
     """Return `mask` with only its `limit` highest-scoring positions."""
     ranked = paddle.where(mask, scores, paddle.full_like(scores, -math.inf))
     return mask & keep_highest(ranked.reshape([1, -1]), limit).reshape(mask.shape)
-
-
-def warn_of_empty_mask(weight: str, pattern: Pattern) -> None:
-    """Warn that `pattern` prunes every value of the weight named `weight`."""
-    warn(
-        f"{pattern} prunes all of {weight}, so no signal passes through it; "
-        "exclude the layer or lower the sparsity"
-    )
 
 
 def _nonzero_scores(candidate: Candidate) -> ScoreSource:

@@ -38,7 +38,7 @@ def admm(problem: Problem) -> Solution:
     for penalty in penalties:
         state.set_penalty(penalty)
         state.advance(problem, steps)
-    return state.solution(_REFINING_STEPS)
+    return state.solution(problem, _REFINING_STEPS)
 
 
 def admm_sweep(problem: Problem, patterns: Sequence[Pattern]) -> Iterator[Solution]:
@@ -47,7 +47,7 @@ def admm_sweep(problem: Problem, patterns: Sequence[Pattern]) -> Iterator[Soluti
     state.set_penalty(_SWEEP_PENALTY)
     for pattern in patterns:
         state.advance(replace(problem, pattern=pattern), _SWEEP_STEPS)
-        yield state.solution(_SWEEP_REFINING_STEPS)
+        yield state.solution(problem, _SWEEP_REFINING_STEPS)
 
 
 def _iterates_for(problem: Problem) -> _Iterates:
@@ -80,13 +80,14 @@ class _Iterates:
     def advance(self, problem: Problem, steps: int) -> None:
         for _ in range(steps):
             proposal = self._fitted_near(self.sparse - self.multiplier).add_(self.multiplier)
-            self.mask = problem.mask(proposal.square())
-            self.sparse = masked(proposal, self.mask)
+            allowed = problem.on_support(proposal)
+            self.mask = problem.mask(allowed.square())
+            self.sparse = masked(allowed, self.mask)
             self.multiplier = proposal.subtract_(self.sparse)
 
-    def solution(self, steps: int) -> Solution:
+    def solution(self, problem: Problem, steps: int) -> Solution:
         """Return the sparse iterate, with its kept values refined by conjugate gradient steps."""
-        weight, kept = self.sparse, self.mask.astype(self.sparse.dtype)
+        weight, kept = self.sparse, problem.on_support(self.mask.astype(self.sparse.dtype))
         residual = direction = (self.target - self._curvature_times(weight)) * kept
         squared_norm = self._dot(residual, residual)
         for _ in range(steps):

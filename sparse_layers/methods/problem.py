@@ -48,10 +48,15 @@ class Problem:
     second_moment: Tensor  # of x, `[groups, columns, columns]`; centred if a bias will be refitted
     drift_moment: Tensor | None  # of drift and x, in the weight's shape; centred if the above is
     fisher: Fisher | None = None  # without it, an error in any output counts the same
+    support: Tensor | None = None  # false where the weight was pruned before, and must stay zero
 
     def mask(self, scores: Tensor) -> Tensor:
         """Return the pattern's mask for these scores, with N:M groups along the input channels."""
         return to_columns(self.pattern.mask(to_stack(scores, self.taps)), self.taps)
+
+    def on_support(self, values: Tensor) -> Tensor:
+        """Return `values` with zeros where the weight must stay zero."""
+        return values if self.support is None else masked(values, self.support)
 
     def error(self, pruned: Tensor) -> float:
         """Return the size of the change in the outputs over their own size, without the drift."""

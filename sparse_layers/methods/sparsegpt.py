@@ -37,6 +37,7 @@ class _Sweep:
         pivots = paddle.diagonal(factor, axis1=1, axis2=2).unsqueeze(2)
         self.cost = mean_energy / pivots.square()
         self.compensation = _transposed(factor / pivots)  # [groups, later, pruned column]
+        self.support = None if problem.support is None else _transposed(problem.support)
         self.masks: list[Tensor] = []
         self.kept: list[Tensor] = []
 
@@ -67,7 +68,15 @@ class _Sweep:
 
         `start` is the index of the block's first column.
         """
-        return block.square() * self.cost[:, start : start + block.shape[1]]
+        return (
+            self._on_support(block, start).square() * self.cost[:, start : start + block.shape[1]]
+        )
+
+    def _on_support(self, block: Tensor, start: int) -> Tensor:
+        """Return `block` without what compensation has added where the weight must stay zero."""
+        if self.support is None:
+            return block
+        return masked(block, self.support[:, start : start + block.shape[1]])
 
     def _mask_whole_layer(self, rest: Tensor, start: int) -> Tensor:
         """Return a mask for the whole layer, and record its part for the chunk at `start`.
@@ -91,7 +100,7 @@ class _Sweep:
             mask = _transposed(self.nm.mask(_transposed(self._scores(block, start))))
             self.masks.append(mask)
         if length == 1:
-            self.kept.append(masked(block, mask))
+            self.kept.append(masked(self._on_support(block, start), mask))
             return block - self.kept[-1]
         half = _round_to_groups(length // 2, self.nm.m) if mask is None and self.nm else length // 2
         masks = (None, None) if mask is None else (mask[:, :half], mask[:, half:])

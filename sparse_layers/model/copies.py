@@ -12,7 +12,7 @@ from paddle import nn
 from .. import _paddle
 from .._paddle import parallel
 from .._utils.copying import deep_copy
-from .masking import remove_masks, warn_before_shipping
+from .masking import check_before_shipping, remove_masks
 from .weights import WRAPPED, Weight, forget_reasons, list_layers, list_weights
 
 _running_a_copy = ContextVar("running_a_copy", default=False)
@@ -34,11 +34,11 @@ def inference_copy(model: nn.Layer, *, for_shipping: bool = False) -> Iterator[n
 
     Args:
         model: The original, which is only read.
-        for_shipping: Whether to warn of a schedule that has not reached its target.
+        for_shipping: Whether to refuse a schedule that has not reached its target.
     """
     model = unwrapped(model)
     if for_shipping:
-        warn_before_shipping(list_weights(list_layers(model)))
+        check_before_shipping(list_weights(list_layers(model)))
     plain = _paddle.untraced_copy(model, deep_copy)
     named_layers = list_layers(plain)
     remove_masks([weight for weight in list_weights(named_layers) if weight.binding])

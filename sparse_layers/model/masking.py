@@ -81,10 +81,11 @@ def finalize(model: Model) -> Model:
 
     Raises:
         TypeError: If `model` is not a layer.
+        ValueError: If a schedule has not reached its target. The model is then unchanged.
     """
     named_layers = list_layers(model)
     masked = [weight for weight in list_weights(named_layers) if weight.binding]
-    warn_before_shipping(masked)
+    check_before_shipping(masked)
     with uninterrupted():
         remove_masks(masked)
         for named in named_layers:
@@ -92,8 +93,16 @@ def finalize(model: Model) -> Model:
     return model
 
 
-def warn_before_shipping(weights: list[Weight]) -> None:
-    """Warn if these weights are about to be shipped short of their target, or with lost writes."""
+def check_before_shipping(weights: list[Weight]) -> None:
+    """Raise ValueError if these weights would lose their masks before they reach their target."""
+    for runner in schedules_of(weight.binding for weight in weights):
+        if message := runner.why_short_of_target():
+            raise ValueError(message)
+    warn_before_saving(weights)
+
+
+def warn_before_saving(weights: list[Weight]) -> None:
+    """Warn if these weights are about to be saved short of their target, or with lost writes."""
     for binding in filter(None, (weight.binding for weight in weights)):
         binding.warn_if_stale_average()
         binding.warn_if_written_behind_mask()

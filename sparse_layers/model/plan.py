@@ -15,7 +15,7 @@ from ..masks.hooks import bindings_of, mask_name
 from ..patterns import EXISTING, Pattern, PatternLike, as_pattern, is_existing
 from .existing import existing_pattern, existing_support, why_not_sparse
 from .layer_types import missing_weights
-from .selectors import Selection, Selectors
+from .selectors import Selection, Selectors, as_list
 from .weights import NamedLayer, Weight, list_weights
 
 Patterns = Union[PatternLike, Mapping[Any, Union[PatternLike, None]]]
@@ -42,14 +42,32 @@ class Plan:
         dense: The reason for each weight that is not pruned.
         unprunable: The weights in `dense` that the user did ask to prune.
         existing: The weights in `groups` whose masks are the zeros that they already have.
-        named: The weights that the user picked by `include` or `force`.
+        forced: The weights that the user picked by `force`.
     """
 
     groups: list[tuple[Pattern, list[Weight]]] = field(default_factory=list)
     dense: dict[Weight, str] = field(default_factory=dict)
     unprunable: list[Weight] = field(default_factory=list)
     existing: set[Weight] = field(default_factory=set)
-    named: set[Weight] = field(default_factory=set)
+    forced: set[Weight] = field(default_factory=set)
+
+    def spare_frozen(self, selections: list[set[Weight]]) -> None:
+        """Leave dense the frozen weights that each of their `selections` mixes with trainable ones.
+
+        Such weights are a teacher's, or cannot recover from pruning.
+        """
+        planned = {weight for _, group in self.groups for weight in group}
+        frozen = {weight for weight in planned if weight.is_frozen()}
+        meant = self.forced.union(self.existing, *(s for s in selections if s & planned <= frozen))
+        spared = {weight for weight in frozen - meant if not weight.binding}
+        self.dense |= dict.fromkeys(spared, "frozen among trainable weights; force= prunes it")
+        self.unprunable += [
+            weight for _, group in self.groups for weight in group if weight in spared
+        ]
+        groups = (
+            (pattern, [w for w in group if w not in spared]) for pattern, group in self.groups
+        )
+        self.groups = [(pattern, group) for pattern, group in groups if group]
 
 
 def make_plan(
@@ -58,15 +76,22 @@ def make_plan(
     include: Selectors | None,
     exclude: Selectors,
     force: Selectors,
+    spare_frozen: bool = False,
 ) -> Plan:
-    """Resolve the pattern and selector arguments of `sparsify` into a `Plan`."""
+    """Resolve the pattern and selector arguments of `sparsify` into a `Plan`.
+
+    With `spare_frozen`, frozen weights stay dense unless a selector picks no trainable one.
+    """
     weights = list_weights(named_layers)
     everything, select = set(weights), Selection(named_layers, weights).select
     if isinstance(patterns, Mapping):
         rules = [(select(k, "pattern key"), _pattern_for(k, v)) for k, v in patterns.items()]
     else:
         rules = [(everything, EXISTING if is_existing(patterns) else as_pattern(patterns))]
-    included = everything if include is None else select(include, "include")
+    picks = [
+        select(one, "include") for one in as_list(() if include is None else include, "include")
+    ]
+    included = everything if include is None else set[Weight]().union(*picks)
     excluded = select(() if exclude is None else exclude, "exclude")
     forced = select(() if force is None else force, "force")
     if isinstance(patterns, Allocation):
@@ -77,7 +102,9 @@ def make_plan(
 
     skipped = dict.fromkeys(everything - included, "not in include")
     plan = plan_for(weights, rules, skipped | dict.fromkeys(excluded, "excluded"), forced)
-    plan.named = forced if include is None else forced | included
+    plan.forced = forced
+    if spare_frozen:
+        plan.spare_frozen([*picks, *(matched for matched, _ in rules)])
     return plan
 
 

@@ -15,6 +15,7 @@ from .._utils.tensors import FLOAT_DTYPES
 from ..masks import Binding, binding_of
 from ..patterns.layout import Layout
 from .layer_types import (
+    FROM_PROGRAM,
     TIED,
     is_embedding,
     layouts_of,
@@ -105,6 +106,11 @@ class Weight:
         if is_small and self.tensor.stop_gradient:
             return "small, frozen and with one output, so a table of constants"
         return None
+
+    def is_frozen(self) -> bool:
+        """Whether the user keeps the weight from training. An exported program has no teacher."""
+        containers = (named.layer for named in self.main_use.owner.ancestry())
+        return self.tensor.stop_gradient and not any(FROM_PROGRAM in vars(c) for c in containers)
 
     def remember_reason(self, reason: str) -> None:
         """Store on the layer the reason why `sparsify` skipped this weight, for the report."""

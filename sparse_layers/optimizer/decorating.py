@@ -43,7 +43,7 @@ def decorate(optimizer: Optimizer) -> Optimizer:
     decorated = decorate_updates(optimizer)
     if not decorated.saves_positions:
         decorated.saves_positions = True
-        positions.warn_if_lost(optimizer)
+        positions.take_loaded(decorated)
         wrap_method(optimizer, "state_dict", positions.state_dict, decorated)
         for name in ("set_state_dict", "load_state_dict"):
             wrap_method(optimizer, name, positions.set_state_dict, decorated)
@@ -103,7 +103,8 @@ def _masked_update(
         return method(*args, **kwargs)
     decorated.sharding.note_step()
     decorated.check_mode()
-    positions.resume_if_loaded_in_place(decorated)
+    positions.catch_up(decorated)
+    decorated.waiting = []  # a schedule that begins after this update is a new one
     weights = decorated.weights(named)
     active_runners = [
         runner for runner in schedules_of(map(binding_of, weights.values())) if runner.is_running
@@ -118,6 +119,7 @@ def _masked_update(
         with claiming(active_runners) as runners:
             for runner in runners:
                 runner.before_update(decorated.optimizer)
+            decorated.follow_writes(weights)
             result = method(*args, **kwargs)
             for runner in runners:
                 runner.after_update(weights, _paddle.was_skipped(decorated.optimizer))

@@ -3,6 +3,8 @@
 Paddle and its trainers parse every key of that dict, and accept only tensors. So version 2 stores
 each number of a position as a tensor of one element, under a key that they read as one more scalar
 of a weight's state: `<weight's name>_fp32_master_0_sparse_layers_v2_<schedule's index>_<field>`.
+The fields are `step` and `fingerprint`, whose upper 32 bits count the skipped steps. A running
+`SRSTE` adds `pruned<n>` for its nth weight, and `RigL` `mask<n>`, both in the weight's shape.
 Version 1 was a JSON text under one key of its own.
 """
 
@@ -11,13 +13,12 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
 from .. import _paddle
-from .._utils.warnings import warn
 from ..masks import Binding, ScheduleHooks, binding_of, schedules_of
 from ..masks.schedule_entry import Position
 from .updates import DecoratedOptimizer, all_decorated, claiming
@@ -29,17 +30,26 @@ _KEY = re.compile(r"sparse_layers_v(\d+)_(\d+)_(\w+)$")
 _DAMAGED = "the optimizer's state holds a damaged schedule position"
 
 
+class Saved(NamedTuple):
+    """What a checkpoint holds for one schedule."""
+
+    position: Position
+    tensors: Mapping[str, Any]
+
+
 def state_dict(decorated: DecoratedOptimizer, method: Any, /) -> Any:
     """Return the optimizer's state dict, with the positions of its schedules added."""
-    resume_if_loaded_in_place(decorated)
-    state = method()
-    for index, (runner, weight_name) in enumerate(_runners_of(decorated).items()):
-        for field, value in runner.position()._asdict().items():
-            key = f"{weight_name}_fp32_master_0_sparse_layers_v{_VERSION}_{index}_{field}"
-            tensor = paddle.to_tensor(np.array([value], np.int64), place=paddle.CPUPlace())
-            tensor.name = key
-            decorated.handed_out[key] = tensor, value
-    added = {key: tensor for key, (tensor, _) in decorated.handed_out.items()}
+    catch_up(decorated)
+    state, added = method(), {}
+    for index, (runner, first_name) in enumerate(_runners_of(decorated).items()):
+        step, fingerprint, skipped = runner.position()
+        for field, value in {"step": step, "fingerprint": fingerprint | skipped << 32}.items():
+            key = _key(first_name, index, field)
+            added[key] = paddle.to_tensor(np.array([value], np.int64), place=paddle.CPUPlace())
+            decorated.handed_out[key] = added[key], value
+        added |= {_key(name, index, field): t for field, (name, t) in runner.tensors().items()}
+    for key, tensor in added.items():
+        tensor.name = key
     return {**state, **added} if added else state
 
 
@@ -48,50 +58,49 @@ def set_state_dict(
 ) -> Any:
     """Load the optimizer's state dict, and resume its schedules at their saved positions."""
     state = {key: _paddle.untagged(value) for key, value in state_dict.items()}
-    found = list(_runners_of(decorated))
-    if not found and any(map(_is_position_key, state)):
-        warn(
-            "this checkpoint holds a schedule's position, but the model has no schedule; to resume "
-            "it, call sparsify with the schedule before you load"
-        )
+    found, saved = list(_runners_of(decorated)), _saved_in(state)
     with claiming(found) as runners:
-        positions = _positions_in(state) if runners else []
-        if positions and len(positions) != len(runners):
+        if runners and saved and len(saved) != len(runners):
             raise ValueError(
-                f"the checkpoint has {len(positions)} schedules, and the model {len(runners)}"
+                f"the checkpoint has {len(saved)} schedules, and the model {len(runners)}"
             )
         result = method({key: value for key, value in state.items() if not _is_position_key(key)})
-    decorated.handed_out = {}
+    decorated.handed_out, decorated.waiting = {}, [] if found else saved
     for index, runner in enumerate(runners):
-        runner.resume(positions[index] if positions else None)
+        runner.resume(*saved[index]) if saved else runner.resume(None)
     return result
 
 
-def resume_if_loaded_in_place(decorated: DecoratedOptimizer) -> None:
-    """Resume the schedules if a loader has written into the last state dict's tensors.
+def take_loaded(decorated: DecoratedOptimizer) -> None:
+    """Resume the schedules of a state that was loaded before `decorate`, now or as they begin."""
+    decorated.waiting = _saved_in(_paddle.pending_state(decorated.optimizer))
+    catch_up(decorated)
 
-    Paddle's distributed checkpoints load in that way, and never call `set_state_dict`.
+
+def catch_up(decorated: DecoratedOptimizer) -> None:
+    """Resume the schedules whose positions have arrived by any way but their `set_state_dict`.
+
+    Either a position was loaded before its schedule began, or a loader has written into the last
+    state dict's tensors, as Paddle's distributed checkpoints do.
     """
+    for runner in _runners_of(decorated) if decorated.waiting else ():
+        taken = next((own for own in decorated.waiting if runner.resume_if_own(*own)), None)
+        decorated.waiting = [saved for saved in decorated.waiting if saved is not taken]
     handed_out, decorated.handed_out = decorated.handed_out, {}
     if any(_as_int(tensor) != value for tensor, value in handed_out.values()):
-        positions = _positions_in({key: tensor for key, (tensor, _) in handed_out.items()})
-        for runner, position in zip(_runners_of(decorated), positions):
-            runner.resume(position)
+        written = _saved_in({key: tensor for key, (tensor, _) in handed_out.items()})
+        for runner, saved in zip(_runners_of(decorated), written):
+            runner.resume(saved.position)
 
 
-def resume_all_loaded_in_place() -> None:
-    """Call `resume_if_loaded_in_place` for every decorated optimizer."""
+def catch_up_all() -> None:
+    """Call `catch_up` for every decorated optimizer."""
     for decorated in all_decorated():
-        resume_if_loaded_in_place(decorated)
+        catch_up(decorated)
 
 
-def warn_if_lost(optimizer: Any) -> None:
-    """Warn if a schedule's position was loaded into `optimizer` before it was decorated."""
-    if any(map(_is_position_key, _paddle.pending_state(optimizer))):
-        warn(
-            "this optimizer's state was loaded before it was decorated, so the schedule's "
-            "position is lost; load it again after sparsify and decorate"
-        )
+def _key(weight_name: str, index: int, field: str) -> str:
+    return f"{weight_name}_fp32_master_0_sparse_layers_v{_VERSION}_{index}_{field}"
 
 
 def _runners_of(decorated: DecoratedOptimizer) -> dict[ScheduleHooks[Binding], str]:
@@ -107,7 +116,7 @@ def _is_position_key(key: object) -> bool:
     return key == _VERSION_1_KEY or _KEY.search(str(key)) is not None
 
 
-def _positions_in(state: Mapping[str, Any]) -> list[Position]:
+def _saved_in(state: Mapping[str, Any]) -> list[Saved]:
     """Return the positions in an optimizer's state dict, of either version.
 
     Raises:
@@ -117,16 +126,18 @@ def _positions_in(state: Mapping[str, Any]) -> list[Position]:
     for key, value in state.items():
         if match := _KEY.search(str(key)):
             _check_version(int(match[1]), _VERSION)
-            fields.setdefault(int(match[2]), {})[match[3]] = value
+            fields.setdefault(int(match[2]), {})[match[3]] = _paddle.untagged(value)
     if not fields and _VERSION_1_KEY in state:
-        return _version_1_positions(state[_VERSION_1_KEY])
+        return [Saved(position, {}) for position in _version_1_positions(state[_VERSION_1_KEY])]
     try:
-        return [
-            Position(*(_as_int(fields[index][name]) for name in Position._fields))
-            for index in range(len(fields))
-        ]
+        return [Saved(_position_in(fields[index]), fields[index]) for index in range(len(fields))]
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"{_DAMAGED}: {error!r}") from None
+
+
+def _position_in(fields: Mapping[str, Any]) -> Position:
+    skipped, fingerprint = divmod(_as_int(fields["fingerprint"]), 2**32)
+    return Position(_as_int(fields["step"]), fingerprint, skipped)
 
 
 def _version_1_positions(text: Any) -> list[Position]:

@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor
 
 from .. import _paddle
+from .._utils.tensors import nonzero, overwrite, widened
 from ..masks import Binding, ScheduleHooks, binding_of
 from ..masks.distributed import Sharding
 
@@ -25,10 +26,11 @@ class DecoratedOptimizer:
         self.running: dict[int, Tensor] | None = None  # the weights of the update in progress
         # The schedule positions in the last state dict, with the values that they had then.
         self.handed_out: dict[str, tuple[Tensor, int]] = {}
+        self.waiting: list[Any] = []  # loaded positions whose schedules have not begun
         _decorated.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"saves_positions": True} | state)
+        vars(self).update({"saves_positions": True, "waiting": []} | state)
         _decorated.add(self)
 
     def check_mode(self) -> None:
@@ -48,6 +50,14 @@ class DecoratedOptimizer:
         for weight in reversed(weights.values()):
             if binding := binding_of(weight):
                 binding.after_update(table[weight.name] for table in tables if weight.name in table)
+
+    def follow_writes(self, weights: dict[int, Tensor]) -> None:
+        """Bring all master copies up to date if a masked weight has been loaded or written to."""
+        if _paddle.master_weights(self.optimizer):
+            written = [b for b in map(binding_of, weights.values()) if b and b.was_written]
+            for binding in written:
+                binding.was_written = False
+            _update_masters(self.optimizer, weights.values() if written else ())
 
     def mask_master_weights(self) -> None:
         """Mask the optimizer's weights and their master copies, if it keeps master copies."""
@@ -78,17 +88,34 @@ def mask_master_weights(weights: Iterable[Tensor]) -> None:
 
 
 def copy_to_master_weights(tensors: list[Tensor]) -> None:
-    """Copy the values of `tensors` to their float32 master copies in decorated optimizers.
+    """Copy the values of `tensors` to their float32 master copies, in any optimizer.
 
     Otherwise the next update would overwrite the new values with the old ones.
     """
-    for decorated in _find_decorated(tensors):
-        own = decorated.weights()
-        for table in _paddle.master_weights(decorated.optimizer):
-            for tensor in tensors:
-                master = table.get(tensor.name) if id(tensor) in own else None
-                if master is not None and master.shape == tensor.shape:
-                    paddle.assign(tensor.detach().astype(master.dtype), _paddle.alias(master))
+    halves = [tensor for tensor in tensors if tensor.dtype in (paddle.float16, paddle.bfloat16)]
+    for optimizer in live_optimizers_of(halves):
+        own = set(map(id, Sharding(optimizer).parameters()))
+        _update_masters(optimizer, (tensor for tensor in halves if id(tensor) in own))
+
+
+def _update_masters(optimizer: Any, tensors: Iterable[Tensor]) -> None:
+    """Overwrite each master value that no longer rounds to its tensor's. The rest keep all bits."""
+    tables = _paddle.master_weights(optimizer)
+    for tensor in tensors:
+        for master in (table[tensor.name] for table in tables if tensor.name in table):
+            if master.shape == tensor.shape:
+                with _paddle.computing_on(master):
+                    old, new = _paddle.alias(master), widened(_paddle.copy_beside(tensor, master))
+                    has_changed = nonzero(widened(old.astype(tensor.dtype)) - new)
+                    overwrite(master, paddle.where(has_changed, new, old))
+
+
+def live_optimizers_of(weights: list[Tensor]) -> list[Any]:
+    """Return the optimizers that update any of `weights`, decorated or not. This is slow."""
+    ids = set(map(id, weights))
+    found = [*(d.optimizer for d in all_decorated()), *_paddle.live_optimizers()] if ids else []
+    unique = {id(optimizer): optimizer for optimizer in found}.values()
+    return [own for own in unique if not ids.isdisjoint(map(id, Sharding(own).parameters()))]
 
 
 def optimizers_of(weights: Iterable[Tensor]) -> list[Any]:

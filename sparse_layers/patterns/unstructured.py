@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
+from math import ceil, prod
+from operator import ge
 
 from paddle import Tensor
 
 from .._utils.arguments import as_keyword
-from .._utils.tensors import count
+from .._utils.tensors import count, nonzero
 from .base import Pattern, ScoreSource, checked_sparsity, kept_of, percent
 from .layout import Layout
 from .ranking import apportion, keep_highest, split_highest
 
 _ALLOCATIONS = ("uniform", "global", "erk")
+_LEAST_SHARE = 0.1  # of the overall density, for each weight under global allocation
 
 
 @dataclass(frozen=True, init=False)
@@ -24,8 +26,9 @@ class Unstructured(Pattern):
     Args:
         sparsity: The fraction to prune.
         allocation: `"uniform"` prunes that fraction of each layer. `"global"` ranks all layers'
-            weights together. `"erk"` (Erdős-Rényi-Kernel) gives each layer a density in
-            proportion to the sum of its dimensions over their product, so small layers keep more.
+            weights together, but leaves each layer a tenth of the overall density. `"erk"`
+            (Erdős-Rényi-Kernel) gives each layer a density in proportion to the sum of its
+            dimensions over their product, so small layers keep more.
 
     Raises:
         ValueError: Unless `0 < sparsity < 1`, or for an unknown allocation.
@@ -66,7 +69,9 @@ class Unstructured(Pattern):
             return super().allocate(layouts, scores)
         shapes = [layout.shape for layout in layouts]
         keep = self._budget(layouts)
-        counts = split_highest(scores, keep) if self.ranks_jointly else _split_erk(shapes, keep)
+        counts = (
+            _split_global(scores, shapes, keep) if self.ranks_jointly else _split_erk(shapes, keep)
+        )
         return [TopK(kept, self) for kept in counts]
 
     def fits_jointly(self, non_zeros: int, layouts: Sequence[Layout]) -> bool:
@@ -101,6 +106,31 @@ class TopK(Pattern):
 def parent_pattern(pattern: Pattern) -> Pattern:
     """Return the unstructured pattern that a `TopK` came from, or any other pattern unchanged."""
     return pattern.parent if isinstance(pattern, TopK) else pattern
+
+
+def _split_global(
+    scores: Sequence[ScoreSource], shapes: Sequence[Sequence[int]], keep: int
+) -> list[int]:
+    """Return how many values each weight keeps under one threshold, `keep` in total.
+
+    Layers differ in scale, so that threshold could cut one off. Such a weight keeps a least share
+    instead, and the others share the rest.
+    """
+    sizes, counts = [prod(shape) for shape in shapes], split_highest(scores, keep)
+    floors = [ceil(_LEAST_SHARE * keep * size / sum(sizes)) for size in sizes]
+    if all(map(ge, counts, floors)) or sum(floors) > keep:
+        return counts
+    non_zeros = [count(nonzero(source())) for source in scores]
+    if sum(non_zeros) <= keep:
+        return counts  # which keep every non-zero already
+    floors = [min(floor, own or floor) for floor, own in zip(floors, non_zeros)]
+    fixed: dict[int, int] = {}
+    while low := {i: floor for i, floor in enumerate(floors) if counts[i] < floor}:
+        fixed |= low
+        free = [i for i in range(len(sizes)) if i not in fixed]
+        shared = split_highest([scores[i] for i in free], keep - sum(fixed.values()))
+        counts = [kept for _, kept in sorted([*fixed.items(), *zip(free, shared)])]
+    return counts
 
 
 def _split_erk(shapes: Sequence[Sequence[int]], keep: int) -> list[int]:

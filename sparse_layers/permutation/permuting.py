@@ -16,15 +16,14 @@ from .._utils.arguments import checked_int
 from .._utils.arrays import Array
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import widened
-from .._utils.warnings import warn
 from ..model.copies import inference_copy, matching_weights
 from ..model.examples import arguments_of, as_tensors, largest, outputs_on
 from ..model.inputs import InputMoments, measure_inputs
 from ..model.plan import Patterns, make_plan
 from ..model.weights import Weight, list_layers, list_weights
-from ..optimizer import copy_to_master_weights
 from ..patterns import NM, Block
 from .graph import Axis, ChannelGraph
+from .optimizer_state import optimizers_to_reorder, reorder_with_state
 from .search import find_permutation, kept_sum, permutable
 from .summary import LayerGain, Summary
 
@@ -49,7 +48,7 @@ def permute_channels(
     """Reorder the channels of a dense model, in place, so that pruning will keep more.
 
     Its function stays the same and no operator is added. Channels that cannot be shown safe to
-    reorder are left alone. Create any optimizer afterwards, since its state is not reordered.
+    reorder are left alone. Gradients, and the state of the model's optimizers, follow the weights.
 
     Args:
         model: A model without masks, which `paddle.jit.to_static` can trace.
@@ -64,7 +63,7 @@ def permute_channels(
 
     Raises:
         ValueError: For another kind of pattern, a model with masks, or one that fails on
-            the example or cannot be traced.
+            the example or cannot be traced, or an optimizer whose state cannot be reordered.
         RuntimeError: If the outputs on the example would change. The model is then as it was.
 
     Example:
@@ -82,6 +81,7 @@ def permute_channels(
     if any(np.isnan(output).any() for output in expected):
         raise ValueError("the model gives NaN on the example, so its outputs cannot be checked")
     tensors = _paddle.tensors_of(model)
+    optimizers = optimizers_to_reorder(tensors)
     channel_sets = _channels_of(model, _trace_channel_graph(model, example), list(patterns))
     spreads = _input_spreads(
         model, example, [w for w in patterns if isinstance(patterns[w], Block)]
@@ -103,7 +103,7 @@ def permute_channels(
             channels.order = order
     _check_same(expected, _outputs_after_reordering(model, example, channel_sets), tensors[0].dtype)
     with uninterrupted():
-        copy_to_master_weights(_reorder(tensors, channel_sets))
+        _reorder(tensors, channel_sets, optimizers)
     reasons, after = {}, {weight: kept for weight, (kept, _) in before.items()}
     for channels in channel_sets:
         for weight in channels.readers:
@@ -145,7 +145,7 @@ def _outputs_after_reordering(
     """Return the outputs of a copy of the model in which these channels have their new order."""
     # Under TF32, a sum in another order would differ by more than the check allows.
     with inference_copy(model) as copied, _paddle.without_tf32():
-        _reorder(_paddle.tensors_of(copied), channel_sets)
+        _reorder(_paddle.tensors_of(copied), channel_sets, [])
         return outputs_on(copied, example)
 
 
@@ -162,7 +162,7 @@ def _trace_in_mode(model: nn.Layer, example: Any, names: list[str], training: bo
 def _trace_channel_graph(model: nn.Layer, example: Any) -> ChannelGraph:
     """Trace copies of the model in eval and train mode, and return their channel graph.
 
-    A failure to trace raises in eval mode, and only warns in train mode.
+    A model that is in eval mode need not trace in train mode.
     """
     # Names need not be unique in a model, so the copy's tensors are named by number.
     names = list(map(_traced_name, range(len(_paddle.tensors_of(model)))))
@@ -176,10 +176,12 @@ def _trace_channel_graph(model: nn.Layer, example: Any) -> ChannelGraph:
                 raise ValueError(
                     f"permute_channels needs a model that Paddle can trace.\n{problem}"
                 ) from error
-            warn(
-                "the model could not be traced in train mode on this example, so the new order is "
-                f"checked for eval mode alone. {problem[-300:]}"
-            )
+            if model.training:
+                raise ValueError(
+                    "the model cannot be traced in train mode on this example, so a new order "
+                    "could change how it trains. Give an example that train mode takes, or call "
+                    f"model.eval() to check the order for inference alone.\n{problem}"
+                ) from error
     return ChannelGraph(traces, set(names))
 
 
@@ -234,18 +236,12 @@ def _kept_and_total(magnitudes: Array, nm: NM | Block) -> tuple[float, float]:
     return kept_sum(magnitudes, nm), float(magnitudes.sum(dtype=np.float64))
 
 
-def _reorder(tensors: list[Tensor], channel_sets: list[_Channels]) -> list[Tensor]:
-    """Apply each channel set's new order to the tensors in place, and return the changed ones."""
-    changed = {}
+def _reorder(tensors: list[Tensor], channel_sets: list[_Channels], optimizers: list[Any]) -> None:
+    """Apply each channel set's new order to the tensors, and their optimizers' state, in place."""
     for channels in channel_sets:
-        if channels.order is None:
-            continue
-        for number, axis in channels.axes:
-            # On the host, which has a gather for every dtype.
-            with _paddle.writing_to(tensors[number]) as array:
-                array[...] = array.take(channels.order, axis)
-            changed[number] = tensors[number]
-    return list(changed.values())
+        if channels.order is not None:
+            for number, axis in channels.axes:
+                reorder_with_state(tensors[number], channels.order, axis, optimizers)
 
 
 def _check_same(expected: list[Array], actual: list[Array], dtype: Any) -> None:

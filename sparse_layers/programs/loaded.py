@@ -15,6 +15,7 @@ from paddle import nn, static
 from .. import _paddle
 from .._paddle.graphs import Input
 from .._paddle.operators import is_value
+from ..model.layer_types import FROM_PROGRAM
 from .steps import Step
 
 
@@ -95,6 +96,7 @@ class LoadedProgram(nn.Layer):
     def __init__(self) -> None:
         super().__init__()
         self._steps = StepList([], [], [], is_pir=False)
+        setattr(self, FROM_PROGRAM, True)
 
     def set_steps(self, steps: StepList) -> None:
         self._steps = steps

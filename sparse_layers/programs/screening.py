@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from .._paddle import graphs, saved
-from .._paddle.operators import Operator, is_frozen_norm
+from .._paddle.operators import Operator
 from .._utils.arrays import Array, dtype_of
 
 # Operators that run code from the file, or that reach files, other processes or the network.
@@ -56,7 +56,7 @@ def check_graph(file: Path, graph: graphs.Graph, arrays: Mapping[str, Array]) ->
     if not graph.outputs:
         raise ValueError(f'"{file}" has no outputs, so it is not an inference program')
     operators = (node.operator for node in graph.nodes)
-    if any(op.kind == "batch_norm" and not is_frozen_norm(op) for op in operators):
+    if any(op.kind == "batch_norm" and _is_training(op) for op in operators):
         raise ValueError(f'"{file}" has a batch_norm in training mode; export it after eval()')
     if graph.changed:
         raise ValueError(
@@ -75,3 +75,7 @@ def refusal(file: Path, kinds: Iterable[str], reason: str) -> ValueError:
     """Return the error for a program with operators of these kinds."""
     names = ", ".join(sorted(set(kinds)))
     return ValueError(f'"{file}" was not loaded, since these operators {reason}: {names}')
+
+
+def _is_training(norm: Operator) -> bool:
+    return not (norm.attributes["is_test"] or norm.attributes["use_global_stats"])

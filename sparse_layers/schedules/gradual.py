@@ -13,7 +13,7 @@ from ..masks import Binding
 from ..masks.update import Candidate, compute_masks
 from ..patterns import Pattern
 from .base import Schedule, checked_steps
-from .state import ScheduleState, warn_of_emptied_weight
+from .state import ScheduleState
 
 
 @dataclass(frozen=True, init=False)
@@ -61,7 +61,7 @@ class Gradual(Schedule):
 
 
 def _prune(state: ScheduleState, bindings: list[Binding], pattern: Pattern) -> None:
-    """Prune the bindings' weights to `pattern`, and warn about any weight that becomes all zero.
+    """Prune the bindings' weights to `pattern`.
 
     No pruned weight comes back, so a model that began sparse may end sparser than `pattern`.
     """
@@ -70,7 +70,6 @@ def _prune(state: ScheduleState, bindings: list[Binding], pattern: Pattern) -> N
     candidates = state.candidates(bindings)
     if callable(state.method):
         candidates = list(map(_with_pruned_ranked_last, candidates, bindings))
-    emptied = []
     for binding, update in zip(bindings, compute_masks(pattern, candidates)):
         with _paddle.computing_on(binding.mask):
             old = nonzero(binding.mask)
@@ -78,10 +77,6 @@ def _prune(state: ScheduleState, bindings: list[Binding], pattern: Pattern) -> N
             # A mask that is already sparser than `pattern`, and fits it, keeps its own pattern.
             if not count(mask) == kept_before < count(update.mask):
                 binding.remask(replace(update, mask=mask))
-            if kept_before and not bool(mask.any()):
-                emptied.append(binding)
-    for binding in emptied:
-        warn_of_emptied_weight(binding)
 
 
 def _with_pruned_ranked_last(candidate: Candidate, binding: Binding) -> Candidate:

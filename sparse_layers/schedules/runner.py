@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, MutableMapping
+from collections.abc import Container, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 from paddle import Tensor
 
 from .. import _paddle
-from .._utils.tensors import exceeds, nonzero
+from .._utils.tensors import nonzero
 from .._utils.warnings import warn
-from ..masks import Binding
+from ..masks import Binding, pruned_values
 from ..masks.schedule_entry import Position
 from ..methods import MethodLike
-from ..optimizer import optimizers_of
-from ..optimizer.positions import resume_all_loaded_in_place
+from ..optimizer import decorate, live_optimizers_of, optimizers_of
+from ..optimizer.positions import catch_up_all
 from .base import Schedule
 from .state import ScheduleState, entry_of
 
@@ -29,7 +29,8 @@ class ScheduleRunner:
 
     def __init__(self, schedule: Schedule, method: MethodLike) -> None:
         self.schedule, self.state = schedule, ScheduleState(method)
-        self.is_claimed = self._checked_driver = self._restored = self._is_distributed = False
+        self.is_claimed = self._checked_driver = self._restored = False
+        self._refusal: str | None = None  # an error in a gradient hook would lose its type
         self._updated: set[int] = set()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -61,15 +62,18 @@ class ScheduleRunner:
 
     def on_gradient(self, binding: Binding, gradient: Tensor, is_total: bool) -> Tensor:
         """Count a backward pass for `binding`, and pass the gradient through the schedule."""
+        if not self._checked_driver and self.is_running:
+            self.find_optimizer()
         if not self.state.backward_passes and self.is_running:
-            resume_all_loaded_in_place()  # what a schedule does with a gradient depends on the step
+            catch_up_all()  # what a schedule does with a gradient depends on the step
         if not self.is_running:
             return gradient
-        if not self._checked_driver:
-            self.warn_if_no_optimizer()
         self.state.backward_passes[id(binding)] += 1
         if self.needs_dense_gradient and _paddle.local_values(gradient) is not gradient:
-            self._is_distributed = True  # an error in a gradient hook would lose its type
+            self._refusal = (
+                f"sparse weights cannot train under {self.schedule!r} as distributed tensors, "
+                "whose gradients are partial sums; use Gradual, fixed masks or DataParallel"
+            )
             return gradient
         return self.schedule.on_gradient(self.state, binding, gradient, is_total)
 
@@ -87,29 +91,36 @@ class ScheduleRunner:
             return "its gradients were cleared without an update by the decorated optimizer"
         return None
 
-    def warn_if_no_optimizer(self) -> None:
-        """Warn if no decorated optimizer updates the schedule's weights."""
+    def find_optimizer(self) -> None:
+        """Decorate the optimizers of the weights if none is, or warn that none exists."""
         self._checked_driver = True
-        if not optimizers_of([member.weight for member in self.state.bindings()]):
+        weights = [binding.weight for binding in self.state.bindings()]
+        if not optimizers_of(weights) and not list(map(decorate, live_optimizers_of(weights))):
             warn(
-                f"no decorated optimizer drives {self.schedule!r}, so the masks will never "
-                "change; pass optimizer= to sparsify, or call decorate(optimizer)"
+                f"no optimizer drives {self.schedule!r}, so the masks will not change; pass "
+                "optimizer= to sparsify, or call decorate(optimizer)"
             )
+
+    def why_short_of_target(self) -> str | None:
+        """Return a message with the remedy if the masks are denser than the target, or else None.
+
+        The masks themselves are checked, because they may have been loaded from any step.
+        """
+        if not self._is_denser_than_target():
+            return None
+        fix = "Train on with a decorated optimizer"
+        if not self.is_running:
+            fix = "Its masks are from an earlier update. Load a later checkpoint"
+        return (
+            f"the model has not reached its target sparsity: {self}. {fix}, or call sparsify "
+            'without a schedule: with the target to prune the rest at once, or with "existing" to '
+            "keep the model as it is"
+        )
 
     def warn_if_unfinished(self) -> None:
-        """Warn if the masks are denser than the target, or no update has driven the schedule.
-
-        This is for a model that is about to be finalized or exported. The masks themselves are
-        checked, because they may have been loaded from any step.
-        """
-        if self._is_denser_than_target():
-            fix = "Train on with a decorated optimizer"
-            if not self.is_running:
-                fix = "Its masks are from an earlier update. Load a later checkpoint"
-            warn(
-                f"the model has not reached its target sparsity: {self}. {fix}, or call sparsify "
-                "without a schedule to prune the rest at once"
-            )
+        """Warn if the masks are denser than the target, or no update has driven the schedule."""
+        if message := self.why_short_of_target():
+            warn(message)
         elif not self.state.step and not any(
             binding.origin.is_external for binding in self.state.bindings()
         ):
@@ -122,11 +133,10 @@ class ScheduleRunner:
 
     def before_update(self, optimizer: Any) -> None:
         """Let the schedule adjust the gradients, then reset the counts of backward passes."""
-        if self._is_distributed:
-            raise RuntimeError(
-                f"sparse weights cannot train under {self.schedule!r} as distributed tensors, "
-                "whose gradients are partial sums; use Gradual, fixed masks or DataParallel"
-            )
+        if self._refusal:
+            raise RuntimeError(self._refusal)
+        for binding in self.state.bindings() if self.keeps_pruned_values else ():
+            pruned_values.put_back(binding)
         self.schedule.before_update(self.state, optimizer)
         self.state.backward_passes.clear()
 
@@ -134,28 +144,49 @@ class ScheduleRunner:
         """Advance the schedule by one step, if this optimizer update starts a new training step.
 
         `weights` holds the ids of the weights that one optimizer has just updated. A `skipped`
-        update does not count.
+        update counts only towards the end, so that a schedule as long as the run ends with it.
         """
+        state = self.state
         try:
-            if self._begins_step(weights) and not skipped:
-                self._warn_if_position_not_loaded()
-                self.state.step += 1
-                self.schedule.after_update(self.state)
+            if not self._begins_step(weights):
+                return
+            self._warn_if_position_not_loaded()
+            state.step, state.skipped = state.step + (not skipped), state.skipped + skipped
+            if is_last := state.step + state.skipped >= self.schedule.last_step:
+                state.step = self.schedule.last_step
+            if is_last or not skipped:
+                self.schedule.after_update(state)
                 self._zero_pruned_if_finished()
         finally:
             self.state.gradients.clear()
 
     def position(self) -> Position:
         """Return the step count and the schedule's fingerprint, to be saved in a checkpoint."""
-        return Position.of(self.state.step, repr(self.schedule))
+        return Position.of(self.state.step, repr(self.schedule))._replace(
+            skipped=self.state.skipped
+        )
+
+    def tensors(self) -> dict[str, tuple[str, Tensor]]:
+        """Return what the weights' zeros cannot tell, by field, each with the name of its weight.
+
+        That is the values behind the masks, or else masks that keep regrown weights, still zero.
+        """
+        found = {}
+        for binding in self.state.bindings() if self.needs_dense_gradient else ():
+            if self.keeps_pruned_values:
+                tensor = pruned_values.set_aside(binding)
+            else:
+                tensor = nonzero(binding.mask).clone()
+            found[self._field_of(binding)] = binding.weight.name, tensor
+        return found
 
     def follow(self, position: Position) -> None:
         """Take the step of the schedule that this one is a copy of. No optimizer drives a copy."""
         self.state.step = position.step
 
-    def resume(self, saved: Position | None) -> None:
-        """Continue from a saved position. If `saved` is None, warn and keep the current step."""
-        self._restored = True
+    def resume(self, saved: Position | None, tensors: Mapping[str, Any] | None = None) -> None:
+        """Continue from a saved position and `tensors`. With no position, warn and go on."""
+        self._restored, self._refusal = True, None
         if saved is None:
             warn(
                 f"this checkpoint has no position for the schedule, so it goes on as {self}; to "
@@ -165,18 +196,44 @@ class ScheduleRunner:
         if saved.fingerprint != self.position().fingerprint:
             warn(f"the checkpoint is from another schedule, and {self.schedule!r} resumes it")
         self.state.step = max(0, min(saved.step, self.schedule.last_step))
+        self.state.skipped = saved.skipped
         self.state.gradients.clear()
         self._updated = set()
         for binding in self.state.bindings():
             pattern = self.schedule.pattern_at(self.state.step, entry_of(binding).target)
             if pattern and pattern.follows_axes:
                 binding.pattern = pattern  # the report tries this pattern first on a loaded mask
-        if self.state.step and self.keeps_pruned_values and self._lacks_pruned_values():
-            warn(
-                f"{self} resumes without the values behind its masks, as after sparse_layers.load; "
-                "to resume exactly, use a state dict from paddle.save"
-            )
+            if self.keeps_pruned_values and tensors and self._field_of(binding) in tensors:
+                pruned_values.load(binding, tensors[self._field_of(binding)])
         self._zero_pruned_if_finished()
+
+    def resume_if_own(self, saved: Position, tensors: Mapping[str, Any]) -> bool:
+        """Resume a position that was loaded before `sparsify`, unless it is from an earlier run.
+
+        The model had no masks to load then, so they have been made from its zeros.
+        """
+        is_fresh = not (self._restored or self.state.step)
+        if not is_fresh or saved.fingerprint != self.position().fingerprint:
+            return False
+        has_ended = saved.step >= self.schedule.last_step
+        if has_ended and self._is_denser_than_target():
+            return False
+        needs_masks = self.needs_dense_gradient and not (self.keeps_pruned_values or has_ended)
+        for binding in self.state.bindings() if needs_masks else ():
+            if self._field_of(binding) in tensors:
+                binding.mask.set_value(tensors[self._field_of(binding)])
+            elif not binding.origin.is_external:
+                self._refusal = (
+                    f"{self.schedule!r} cannot resume this checkpoint from its zeros alone; load "
+                    "both of its state dicts after sparsify"
+                )
+                return False
+        self.resume(saved, tensors)
+        return True
+
+    def _field_of(self, binding: Binding) -> str:
+        kind = "pruned" if self.schedule.keeps_pruned_values else "mask"
+        return f"{kind}{entry_of(binding).number}"
 
     def _is_denser_than_target(self) -> bool:
         """Whether the masks together keep more weights than the target sparsity allows."""
@@ -189,14 +246,6 @@ class ScheduleRunner:
         )
         # Blocks at an edge are smaller, so a finished mask may keep more than was estimated.
         return excess > (0 if before_target else 0.02 * sum(mask.size for mask in masks))
-
-    def _lacks_pruned_values(self) -> bool:
-        """Whether every weight in the schedule is zero at all of its pruned positions."""
-        for binding in self.state.bindings():
-            with _paddle.computing_on(binding.weight):
-                if exceeds(nonzero(binding.weight), nonzero(binding.mask)):
-                    return False
-        return True
 
     def _begins_step(self, weights: Container[int]) -> bool:
         """Record which weights were updated, and return whether that starts a new training step.
@@ -221,7 +270,7 @@ class ScheduleRunner:
         ):
             warn(
                 f"masks were loaded, but not the position of {self.schedule!r}, which goes on from "
-                f"update {self.state.step}; load the optimizer's state dict too, after sparsify"
+                f"update {self.state.step}; to resume a run, load its optimizer's state dict too"
             )
         self._restored = True
 

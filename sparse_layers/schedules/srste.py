@@ -12,12 +12,12 @@ from paddle import Tensor
 
 from .. import _paddle
 from .._utils.arguments import checked_number
-from .._utils.tensors import count, nonzero, widened
-from ..masks import Binding
+from .._utils.tensors import widened
+from ..masks import Binding, pruned_values
 from ..masks.update import MaskUpdate, capped
 from ..patterns import Pattern
 from .base import Schedule, checked_steps
-from .state import ScheduleState, warn_of_emptied_weight
+from .state import ScheduleState
 
 
 @dataclass(frozen=True, init=False)
@@ -80,20 +80,16 @@ class SRSTE(Schedule):
                 paddle.assign(self._add_decay(gradient, binding, missing), _paddle.alias(gradient))
 
     def after_update(self, state: ScheduleState) -> None:
-        """Recompute all masks, and after the last step warn about weights that are fully pruned."""
+        """Recompute all masks."""
         limits = state.limits()
         for target in state.targets():
             _recompute_masks(state, target, limits)
-        if state.step >= self.until:  # before this step, a fully pruned layer could still recover
-            for binding in state.bindings():
-                if not count(nonzero(binding.mask)):
-                    warn_of_emptied_weight(binding)
 
     @staticmethod
     def _add_decay(gradient: Tensor, binding: Binding, decay: Tensor | float) -> Tensor:
         """Return `gradient` plus `decay` times the weight's pruned values, in the same dtype."""
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
-            total = widened(binding.pruned_values())
+            total = widened(pruned_values.current(binding))
             total = total.scale_(decay) if isinstance(decay, float) else total * decay
             total = total.add_(
                 gradient if gradient.dtype == total.dtype else gradient.astype(total.dtype)

@@ -34,7 +34,7 @@ def start_schedule(
                 start = _start_unpruned if starts_unpruned else _start_pruned
                 updates[weight], kept_at_end = start(weight, updates[weight])
             sparsity = 1 - kept_at_end / prod(weight.tensor.shape)
-            entries[weight] = ScheduleEntry(runner, len(entries), target, sparsity, str(weight))
+            entries[weight] = ScheduleEntry(runner, len(entries), target, sparsity)
     return entries
 
 

@@ -13,7 +13,7 @@ from paddle import Tensor
 from .. import _paddle
 from .._utils.tensors import count, nonzero
 from ..masks import Binding, ScheduleEntry
-from ..masks.update import Candidate, warn_of_empty_mask
+from ..masks.update import Candidate
 from ..methods import MethodLike, as_method
 from ..patterns import Pattern
 
@@ -24,13 +24,14 @@ class ScheduleState:
     Attributes:
         method: The `method` that `sparsify` was given.
         step: The number of optimizer updates so far, up to the schedule's last step.
+        skipped: The number of steps that a GradScaler has skipped.
         members: The bindings, by id. They own the schedule, so these references are weak.
         gradients: Dense gradients that the schedule has kept for this update, by binding id.
         backward_passes: The number of gradients that each binding has had for this update.
     """
 
     def __init__(self, method: MethodLike = None) -> None:
-        self.method, self.step = method, 0
+        self.method, self.step, self.skipped = method, 0, 0
         self.members: weakref.WeakValueDictionary[int, Binding] = weakref.WeakValueDictionary()
         self.gradients: dict[int, Tensor] = {}
         self.backward_passes: Counter[int] = Counter()
@@ -38,7 +39,11 @@ class ScheduleState:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy starts empty, and the bindings that are copied with it join the copy.
-        return ScheduleState, (), {"method": self.method, "step": self.step}
+        return (
+            ScheduleState,
+            (),
+            {"method": self.method, "step": self.step, "skipped": self.skipped},
+        )
 
     def bindings(self, target: Pattern | None = None) -> list[Binding]:
         """Return all bindings, or those with this `target`, in the same order on every rank."""
@@ -92,8 +97,3 @@ def entry_of(binding: Binding) -> ScheduleEntry[Binding]:
     """Return the schedule entry of a binding that is known to be in a schedule."""
     assert binding.schedule_entry is not None
     return binding.schedule_entry
-
-
-def warn_of_emptied_weight(binding: Binding) -> None:
-    """Warn that a schedule has pruned every value of this binding's weight."""
-    warn_of_empty_mask(entry_of(binding).name, entry_of(binding).target)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from math import inf
+from math import inf, nextafter
+from statistics import median_high
 from typing import Any, TypeVar
 
 import paddle
@@ -15,15 +16,16 @@ from ...model.copies import inference_copy, matching_weights
 from ...model.examples import as_tensors, outputs_on
 from ...model.layer_types import FROM_JIT_LOAD
 from ...model.selectors import Selection, Selectors
-from ...model.weights import list_layers, list_weights
+from ...model.weights import Weight, list_layers, list_weights
 from ...reporting import Acceleration, report
 from . import checking
-from .choosing import choose_by_layer
+from .choosing import Choice, choose_by_layer
 from .racing import choose_for_model
 
 Model = TypeVar("Model", bound=nn.Layer)
 
 _PRECISIONS = ("float32", "int8")
+_LARGEST_OUTPUT_ERROR = 0.15
 
 
 def accelerate(
@@ -48,7 +50,8 @@ def accelerate(
             faster. With `"int8"`, every layer is quantised, dense ones too, and the kernel skips
             the zeros of `Block(sparsity, (1, 4))`.
         max_error: A layer stays float32 if int8 would change its outputs on the example by more
-            than this share of their norm.
+            than this share of their norm. More layers do while the model's outputs change by over
+            0.15, and by more than this.
         keep_float32: Layers that stay float32 whatever their error, as selectors.
         tune: Whether to time the whole model in Paddle's predictor, in a process of its own, to
             settle the choices and the settings.
@@ -58,8 +61,8 @@ def accelerate(
 
     Raises:
         TypeError: If `model` is not a layer.
-        ValueError: If the model is not on the CPU, fails on the example, or has no layer that a
-            kernel could run.
+        ValueError: If the model is not on the CPU, is short of its schedule's target, fails on the
+            example, or has no layer that a kernel could run.
         RuntimeError: If the kernels cannot be built; see `load_kernels`.
 
     Example:
@@ -71,14 +74,29 @@ def accelerate(
         raise ValueError(f"max_error must be from 0 to 1, as 0.05 is for 5%; got {max_error!r}")
     if _paddle.is_from_jit_load(model):
         raise ValueError(FROM_JIT_LOAD)
-    patterns = {(entry.name, entry.weight): entry.pattern for entry in report(model).layers}
     check_on_cpu(model)
     named_layers = list_layers(model)
     kept = Selection(named_layers, list_weights(named_layers)).select(keep_float32, "keep_float32")
+    allowed, layer_limit = max(limit, _LARGEST_OUTPUT_ERROR), limit if int8 else None
+    while True:
+        fast, choices, error = _converted(model, example, layer_limit, kept, tune)
+        errors = [c.entry.int8_error or 0 for c in choices if c.entry.precision == "int8"]
+        if error is None or error <= allowed:
+            break
+        layer_limit = nextafter(median_high(errors), -1)  # the worse half stays float32
+    if int8:
+        checking.warn_of_example(as_tensors(example, fast))
+    checking.warn_of_speed(choices)
+    return fast
+
+
+def _converted(
+    model: Model, example: Any, max_error: float | None, kept: set[Weight], tune: bool
+) -> tuple[Model, list[Choice], float | None]:
+    """Return a copy on the kernels, its choices, and int8's change to its outputs, if any."""
+    patterns = {(entry.name, entry.weight): entry.pattern for entry in report(model).layers}
     with inference_copy(model, for_shipping=True) as fast:
-        choices = choose_by_layer(
-            fast, example, limit if int8 else None, matching_weights(fast, model, kept)
-        )
+        choices = choose_by_layer(fast, example, max_error, matching_weights(fast, model, kept))
         expected, record = outputs_on(fast, example), Acceleration()
         if tune and any(choice.packed is not None for choice in choices):
             choices, record = choose_for_model(fast, example, choices)
@@ -89,16 +107,12 @@ def accelerate(
             replace(choice, entry=entry).apply(named_layers)
         actual = checking.outputs_when_packed(fast, example)
         if any(choice.entry.precision == "int8" for choice in choices):
-            error = checking.output_error(actual, expected)
-            record = replace(record, output_error=error)
-            checking.warn_of_output_error(error, actual, expected, choices)
+            record = replace(record, output_error=checking.output_error(actual, expected))
+            checking.warn_if_unmeasured(record.output_error, actual, expected)
         else:
             checking.check_unchanged(actual, expected)
-        if int8:
-            checking.warn_of_example(as_tensors(example, fast))
-        checking.warn_of_speed(choices)
         record.leave_on(fast)
-    return fast
+    return fast, choices, record.output_error
 
 
 def check_on_cpu(model: nn.Layer) -> None:

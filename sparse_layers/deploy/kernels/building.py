@@ -17,7 +17,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import paddle
@@ -51,6 +51,13 @@ def load_kernels() -> None:
     """
     with _loading:
         _load()
+
+
+def load_kernels_if_built() -> None:
+    """Register the kernels if that takes no compiler. `load_kernels` reports any obstacle."""
+    with suppress(OSError, ImportError, RuntimeError):
+        if sys.platform != "win32" and _is_loadable(library_path()):
+            load_kernels()
 
 
 @functools.cache

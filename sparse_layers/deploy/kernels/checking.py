@@ -13,7 +13,6 @@ from ...model.examples import counted, largest, outputs_on, tensors_in
 from .choosing import Choice
 
 _TOLERANCE = 0.01
-_LARGE_OUTPUT_ERROR = 0.15
 
 
 def outputs_when_packed(fast: nn.Layer, example: Any) -> list[Array]:
@@ -62,22 +61,12 @@ def output_error(actual: list[Array], expected: list[Array]) -> float | None:
     return max(errors or changed, default=None)
 
 
-def warn_of_output_error(
-    error: float | None, actual: list[Array], expected: list[Array], choices: list[Choice]
-) -> None:
-    """Warn if int8 changed the outputs much, or if the change could not be measured."""
+def warn_if_unmeasured(error: float | None, actual: list[Array], expected: list[Array]) -> None:
+    """Warn if int8's change to the outputs could not be measured."""
     if error is None or [a.shape for a in actual] != [b.shape for b in expected]:
         warn(
             "int8's error could not be measured on an output that is empty or changed its shape; "
             "check the copy's accuracy"
-        )
-    elif error > _LARGE_OUTPUT_ERROR:
-        middle = np.median(
-            [c.entry.int8_error or 0 for c in choices if c.entry.precision == "int8"]
-        )
-        warn(
-            f"int8 changed the model's outputs on the example by {error:.0%}. Check the copy's "
-            f"accuracy. max_error={middle:.2g} would keep about half of its int8 layers in float32"
         )
 
 
