@@ -139,12 +139,29 @@ def test_a_masked_layer_that_cannot_take_the_new_pattern_warns():
     assert patterns(model) == {"body": "2:4", "head": "4:16"}
 
 
-def test_emptying_a_layer_warns():
+def test_global_allocation_leaves_each_layer_a_tenth_of_the_density():
     model = MLP()
-    model.head.weight.set_value(values(model.head.weight) * np.float32(1e-6))
+    small = values(model.head.weight) * np.float32(1e-6)
+    model.head.weight.set_value(small)
 
-    with pytest.warns(UserWarning, match='prunes all of weight of layer "head"'):
-        sl.sparsify(model, sl.Unstructured(0.5, allocation="global"))
+    sl.sparsify(model, sl.Unstructured(0.5, allocation="global"))
+
+    assert sl.report(model).sparsity == 0.5
+    np.testing.assert_array_equal(
+        mask_of(model.head), np.abs(small) >= np.sort(np.abs(small), None)[-4]
+    )
+
+
+@pytest.mark.parametrize("schedule", [None, sl.Gradual(begin=0, end=9, every=1)])
+@pytest.mark.parametrize("pattern", [0.995, sl.Block(0.9, (4, 8))])
+def test_emptying_a_layer_is_refused(pattern, schedule):
+    model = MLP()
+    before = snapshot(model)
+
+    with pytest.raises(ValueError, match=r"would prune all of weight of layer .*exclude"):
+        sl.sparsify(model, pattern, schedule=schedule)
+
+    assert snapshot(model) == before
 
 
 @pytest.mark.parametrize("convert", [lambda s: s, values], ids=["tensor", "array"])

@@ -149,9 +149,10 @@ def state_being_loaded() -> tuple[nn.Layer, dict[str, Any]] | None:
 
 
 def is_making_state_dict() -> bool:
-    """Whether `Layer.state_dict` has led to this call, with its hooks on as for a checkpoint."""
+    """Whether `Layer.state_dict` has led to this call, as for a checkpoint, not a load or trace."""
     listing = (f for f in paddle_frames() if f.f_code is nn.Layer._state_dict_impl.__code__)
-    return next((frame.f_locals["use_hook"] for frame in listing), False)
+    found = next((frame.f_locals for frame in listing), None)
+    return bool(found and found["use_hook"] and not found["include_non_persistable_buffer"])
 
 
 def is_being_cast() -> bool:

@@ -19,6 +19,7 @@ from .._utils.interrupts import uninterrupted
 from .._utils.tables import listed
 from .._utils.tensors import dtype_name, nonzero
 from .._utils.warnings import warn
+from ..masks import pruned_values
 from ..masks.distributed import refuse_stage_3
 from ..masks.update import MaskUpdate
 from ..model.masking import attach_masks, forget_traces, remove_masks, warn_before_saving
@@ -79,7 +80,10 @@ def state_without_masks(model: nn.Layer, weights: list[Weight]) -> dict[str, Ten
     Raises ValueError if a tensor is uninitialised or distributed.
     """
     masks = {id(weight.binding.mask) for weight in weights if weight.binding}
+    dense = [w.binding for w in weights if w.binding and w.binding.values_aside is None]
     state = {key: tensor for key, tensor in model.state_dict().items() if id(tensor) not in masks}
+    for binding in dense:
+        pruned_values.put_back(binding)  # so that the model is as it was
     for key, tensor in state.items():
         refuse_stage_3(tensor)
         if not _paddle.has_values(tensor) and 0 not in tensor.shape:

@@ -307,6 +307,8 @@ class Binding:
     @_paddle.hidden_from_sot
     def _mask_gradient(self, gradient: Tensor | None) -> Tensor | None:
         """Mask a gradient on its way to the weight. This is the weight's gradient hook."""
+        if self.weight is None:  # the model was deleted after its forward pass
+            return gradient
         self.pending_load, self.is_in_use = None, True
         if gradient is not None and _paddle.has_values(gradient):
             masked = self._masked_gradient(gradient.contiguous(), is_total=False)

@@ -12,7 +12,7 @@ from .._utils.interrupts import uninterrupted
 from .._utils.warnings import warn
 from ..masks import Binding, GlobalGroup, ScheduleEntry, hooks, loading, schedules_of
 from ..masks.update import MaskUpdate
-from ..optimizer import mask_master_weights
+from ..optimizer import copy_to_master_weights, mask_master_weights
 from .plan import Plan
 from .weights import Weight, forget_reasons, list_layers, list_weights
 
@@ -86,8 +86,10 @@ def finalize(model: Model) -> Model:
     named_layers = list_layers(model)
     masked = [weight for weight in list_weights(named_layers) if weight.binding]
     check_before_shipping(masked)
+    was_written = any(weight.binding and weight.binding.was_written for weight in masked)
     with uninterrupted():
         remove_masks(masked)
+        copy_to_master_weights(model.parameters() if was_written else [])
         for named in named_layers:
             forget_reasons(named.layer)
     return model

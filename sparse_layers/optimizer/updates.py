@@ -92,10 +92,11 @@ def copy_to_master_weights(tensors: list[Tensor]) -> None:
 
     Otherwise the next update would overwrite the new values with the old ones.
     """
-    halves = [tensor for tensor in tensors if tensor.dtype in (paddle.float16, paddle.bfloat16)]
-    for optimizer in live_optimizers_of(halves):
+    # Paddle's own optimizers keep none for other types, which spares the search.
+    has_halves = any(tensor.dtype in (paddle.float16, paddle.bfloat16) for tensor in tensors)
+    for optimizer in (live_optimizers_of if has_halves else optimizers_of)(tensors):
         own = set(map(id, Sharding(optimizer).parameters()))
-        _update_masters(optimizer, (tensor for tensor in halves if id(tensor) in own))
+        _update_masters(optimizer, (tensor for tensor in tensors if id(tensor) in own))
 
 
 def _update_masters(optimizer: Any, tensors: Iterable[Tensor]) -> None:

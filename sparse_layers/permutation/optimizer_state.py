@@ -28,6 +28,9 @@ def reorder_with_state(tensor: Tensor, order: Array, axis: int, optimizers: list
     """Reorder one axis of `tensor` in place, and of all that training keeps for its values."""
     # Generated names repeat between models, so only the tensor's own optimizers may be asked.
     own = [o for o in optimizers if any(p is tensor for p in _paddle.optimizer_parameters(o))]
+    # First, since a loaded state may be another optimizer's own tensors.
+    for optimizer in own:
+        _paddle.reorder_pending_state(optimizer, tensor, lambda array: array.take(order, axis))
     state = [s for optimizer in own for s in _paddle.state_for(optimizer, tensor, with_rates=True)]
     gradients = filter(_paddle.has_values, _paddle.gradients(tensor))
     # One optimizer may wrap another, and `grad` may be `main_grad`.
@@ -35,5 +38,3 @@ def reorder_with_state(tensor: Tensor, order: Array, axis: int, optimizers: list
         # On the host, which has a gather for every dtype.
         with _paddle.writing_to(each) as array:
             array[...] = array.take(order, axis)
-    for optimizer in own:
-        _paddle.reorder_pending_state(optimizer, tensor, lambda array: array.take(order, axis))

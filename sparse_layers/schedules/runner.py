@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Container, Mapping, MutableMapping
 from typing import Any
 
-import numpy as np
 from paddle import Tensor
 
 from .. import _paddle
-from .._utils.tensors import nonzero
+from .._utils.tensors import exceeds, nonzero
 from .._utils.warnings import warn
 from ..masks import Binding, pruned_values
 from ..masks.schedule_entry import Position
@@ -30,7 +29,7 @@ class ScheduleRunner:
     def __init__(self, schedule: Schedule, method: MethodLike) -> None:
         self.schedule, self.state = schedule, ScheduleState(method)
         self.is_claimed = self._checked_driver = self._restored = False
-        self._refusal: str | None = None  # an error in a gradient hook would lose its type
+        self._is_distributed = self._lacks_masks = False
         self._updated: set[int] = set()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -70,10 +69,7 @@ class ScheduleRunner:
             return gradient
         self.state.backward_passes[id(binding)] += 1
         if self.needs_dense_gradient and _paddle.local_values(gradient) is not gradient:
-            self._refusal = (
-                f"sparse weights cannot train under {self.schedule!r} as distributed tensors, "
-                "whose gradients are partial sums; use Gradual, fixed masks or DataParallel"
-            )
+            self._is_distributed = True  # an error in a gradient hook would lose its type
             return gradient
         return self.schedule.on_gradient(self.state, binding, gradient, is_total)
 
@@ -81,7 +77,7 @@ class ScheduleRunner:
         """Return why the schedule will never advance, or None if nothing shows that."""
         bindings = self.state.bindings()
         was_loaded = any(binding.origin.is_external for binding in bindings)
-        if self.state.step or (was_loaded and not self._is_denser_than_target()):
+        if self.state.step or (was_loaded and self.state.is_at_target()):
             return None
         if not optimizers_of([binding.weight for binding in bindings]):
             return "no decorated optimizer drives its schedule; call decorate(optimizer)"
@@ -106,7 +102,7 @@ class ScheduleRunner:
 
         The masks themselves are checked, because they may have been loaded from any step.
         """
-        if not self._is_denser_than_target():
+        if self.state.is_at_target():
             return None
         fix = "Train on with a decorated optimizer"
         if not self.is_running:
@@ -133,8 +129,12 @@ class ScheduleRunner:
 
     def before_update(self, optimizer: Any) -> None:
         """Let the schedule adjust the gradients, then reset the counts of backward passes."""
-        if self._refusal:
-            raise RuntimeError(self._refusal)
+        if self._is_distributed:
+            raise RuntimeError(
+                f"sparse weights cannot train under {self.schedule!r} as distributed tensors, "
+                "whose gradients are partial sums; use Gradual, fixed masks or DataParallel"
+            )
+        self._check_masks_loaded()
         for binding in self.state.bindings() if self.keeps_pruned_values else ():
             pruned_values.put_back(binding)
         self.schedule.before_update(self.state, optimizer)
@@ -186,7 +186,7 @@ class ScheduleRunner:
 
     def resume(self, saved: Position | None, tensors: Mapping[str, Any] | None = None) -> None:
         """Continue from a saved position and `tensors`. With no position, warn and go on."""
-        self._restored, self._refusal = True, None
+        self._restored = True
         if saved is None:
             warn(
                 f"this checkpoint has no position for the schedule, so it goes on as {self}; to "
@@ -203,49 +203,46 @@ class ScheduleRunner:
             pattern = self.schedule.pattern_at(self.state.step, entry_of(binding).target)
             if pattern and pattern.follows_axes:
                 binding.pattern = pattern  # the report tries this pattern first on a loaded mask
-            if self.keeps_pruned_values and tensors and self._field_of(binding) in tensors:
-                pruned_values.load(binding, tensors[self._field_of(binding)])
+            if self.needs_dense_gradient and tensors is not None:
+                self._restore(binding, tensors.get(self._field_of(binding)))
         self._zero_pruned_if_finished()
 
     def resume_if_own(self, saved: Position, tensors: Mapping[str, Any]) -> bool:
-        """Resume a position that was loaded before `sparsify`, unless it is from an earlier run.
-
-        The model had no masks to load then, so they have been made from its zeros.
-        """
+        """Resume a position that was loaded before `sparsify`, unless it is from an earlier run."""
         is_fresh = not (self._restored or self.state.step)
         if not is_fresh or saved.fingerprint != self.position().fingerprint:
             return False
-        has_ended = saved.step >= self.schedule.last_step
-        if has_ended and self._is_denser_than_target():
+        if saved.step >= self.schedule.last_step and not self.state.is_at_target():
             return False
-        needs_masks = self.needs_dense_gradient and not (self.keeps_pruned_values or has_ended)
-        for binding in self.state.bindings() if needs_masks else ():
-            if self._field_of(binding) in tensors:
-                binding.mask.set_value(tensors[self._field_of(binding)])
-            elif not binding.origin.is_external:
-                self._refusal = (
-                    f"{self.schedule!r} cannot resume this checkpoint from its zeros alone; load "
-                    "both of its state dicts after sparsify"
-                )
-                return False
         self.resume(saved, tensors)
         return True
+
+    def _restore(self, binding: Binding, saved: Any) -> None:
+        """Give a weight what `tensors` held for it. A checkpoint of an earlier release has None."""
+        if saved is None:
+            self._lacks_masks = not self.keeps_pruned_values
+        elif self.keeps_pruned_values:
+            pruned_values.load(binding, saved)
+        else:
+            with _paddle.computing_on(binding.weight):
+                mask = nonzero(_paddle.copy_beside(saved, binding.weight))
+                # If it does not fit, the weights have yet to be loaded, and bring their masks.
+                if not exceeds(nonzero(binding.weight), mask):
+                    binding.mask.set_value(mask)
+
+    def _check_masks_loaded(self) -> None:
+        """Raise RuntimeError if masks were made from zeros, which regrown weights may be too."""
+        limited = self.state.limits() if self._lacks_masks else ()
+        if not all(binding.origin.is_external for binding in limited):
+            raise RuntimeError(
+                f"{self.schedule!r} cannot resume this checkpoint from its zeros alone; load "
+                "both of its state dicts after sparsify"
+            )
+        self._lacks_masks = False
 
     def _field_of(self, binding: Binding) -> str:
         kind = "pruned" if self.schedule.keeps_pruned_values else "mask"
         return f"{kind}{entry_of(binding).number}"
-
-    def _is_denser_than_target(self) -> bool:
-        """Whether the masks together keep more weights than the target sparsity allows."""
-        # In NumPy, since this also runs while `jit.save` traces.
-        masks = [binding.mask.numpy() for binding in self.state.bindings()]
-        densities = [1 - entry_of(binding).sparsity for binding in self.state.bindings()]
-        excess = sum(np.count_nonzero(m) - round(s * m.size) for m, s in zip(masks, densities))
-        before_target = any(
-            self.schedule.pattern_at(self.state.step, t) != t for t in self.state.targets()
-        )
-        # Blocks at an edge are smaller, so a finished mask may keep more than was estimated.
-        return excess > (0 if before_target else 0.02 * sum(mask.size for mask in masks))
 
     def _begins_step(self, weights: Container[int]) -> bool:
         """Record which weights were updated, and return whether that starts a new training step.

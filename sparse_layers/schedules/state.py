@@ -67,6 +67,11 @@ class ScheduleState:
                 self._limits.update(_sparser_than(target, self.bindings(target)))
         return self._limits
 
+    def is_at_target(self) -> bool:
+        """Whether every mask fits its target. This may be asked while `jit.save` traces."""
+        with _paddle.eager_mode():
+            return all(_fit(target, self.bindings(target)) for target in self.targets())
+
     def candidates(self, bindings: list[Binding]) -> list[Candidate]:
         """Return each binding's weight as a `Candidate` that the schedule's method scores."""
         method = as_method(self.method)
@@ -78,15 +83,28 @@ class ScheduleState:
         return list(map(candidate, bindings))
 
 
+def _fit(target: Pattern, bindings: list[Binding]) -> bool:
+    with _paddle.computing_on(bindings[0].mask):
+        if target.ranks_jointly:
+            kept = sum(count(nonzero(binding.mask)) for binding in bindings)
+            return target.fits_jointly(kept, [binding.layout for binding in bindings])
+        shares = zip(bindings, _shares(target, bindings))
+        return all(share.fits(b.layout.to_matrices(nonzero(b.mask))) for b, share in shares)
+
+
 def _sparser_than(target: Pattern, bindings: list[Binding]) -> Iterator[tuple[Binding, int]]:
     """Yield each binding whose mask keeps fewer values than `target` allows, with its count."""
     with _paddle.computing_on(bindings[0].mask):
-        sources = [partial(_mask_as_scores, binding) for binding in bindings]
-        shares = target.allocate([binding.layout for binding in bindings], sources)
-        for binding, source, share in zip(bindings, sources, shares):
+        for binding, share in zip(bindings, _shares(target, bindings)):
             kept = count(nonzero(binding.mask))
-            if kept < count(share.stored_mask(source(), binding.layout)):
+            if kept < count(share.stored_mask(_mask_as_scores(binding), binding.layout)):
                 yield binding, kept
+
+
+def _shares(target: Pattern, bindings: list[Binding]) -> list[Pattern]:
+    """Return each binding's part of `target`, going by the masks."""
+    sources = [partial(_mask_as_scores, binding) for binding in bindings]
+    return target.allocate([binding.layout for binding in bindings], sources)
 
 
 def _mask_as_scores(binding: Binding) -> Tensor:

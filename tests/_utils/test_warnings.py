@@ -8,13 +8,12 @@ import sparse_layers as sl
 
 
 def scheduled():
-    return sl.sparsify(MLP(), schedule=sl.Gradual(begin=0, end=9, every=1))
+    return sl.sparsify(MLP(), schedule=sl.SRSTE(until=9))
 
 
 CALLS = {
-    "sparsify": lambda path: sl.sparsify(MLP(), 0.999),
-    "a constructor": lambda path: sl.SparseLinear(2, 2, pattern=0.99),
-    "backward": lambda path: scheduled()(batch()).sum().backward(),
+    "sparsify": lambda path: sl.sparsify(MLP(), method="magnitude", data=[batch()]),
+    "backward": lambda path: (model := scheduled())(batch()).sum().backward() or model,
     "finalize": lambda path: sl.finalize(scheduled()),
     "save": lambda path: sl.save(MLP(), path),
     "export": lambda path: sl.export(scheduled(), path, [batch()]),

@@ -381,3 +381,19 @@ def test_a_traced_model_with_tied_weights_and_master_copies():
 
     assert change(model, dense, x) < change(pruned(dense), dense, x)
     np.testing.assert_array_equal(values(master), values(model[2].weight))
+
+
+@pytest.mark.parametrize("pattern", ["2:4", sl.Block(0.5, (1, 4))], ids=str)
+@pytest.mark.parametrize("method", METHODS)
+def test_calibration_keeps_the_zeros_that_a_weight_has(method, pattern):
+    dense = nn.Sequential(nn.Conv2D(8, 16, 2), nn.Tanh(), nn.Conv2D(16, 16, 1))
+    x = correlated(40, 8, 4, 4, axis=1)
+    sl.finalize(sl.sparsify(dense, 0.6))
+
+    model = pruned(dense, pattern, data=[x], method=method)
+
+    assert sl.report(model).ok
+    for index in (0, 2):
+        assert not values(model[index].weight)[values(dense[index].weight) == 0].any()
+    if method != "wanda":  # which adjusts no weight
+        assert change(model, dense, x) < change(pruned(dense, pattern), dense, x)

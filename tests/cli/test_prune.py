@@ -70,14 +70,14 @@ def test_the_target_stands_in_for_the_source(prune, tmp_path):
     assert f"changed by up to {change:.1%} on held-out" in out
 
 
-def test_a_sparse_source_keeps_its_zeros_or_says_so(prune):
+def test_a_sparse_source_keeps_its_zeros(prune):
     prune("source", "sparse", "--pattern", "0.75")
 
     kept = prune("sparse", "kept", "--pattern", "existing", "--data", "x.npy")
-    filled = prune("sparse", "filled", "--data", "x.npy")
+    prune("sparse", "calibrated", "--data", "x.npy")
 
     assert (zeros("kept"), "warning" in kept[2]) == ([0, 0.75, 0.75, 0.75], False)
-    assert "warning: calibration fills in zeros" in filled[2]
+    assert min(zeros("calibrated")[1:]) >= 0.75
 
 
 def test_inspects_names_select_layers_and_an_empty_folder_stays_itself(prune, inspect, tmp_path):

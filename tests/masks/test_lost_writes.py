@@ -177,7 +177,7 @@ def test_a_mask_with_fractions_is_invalid_and_scales_nothing(tmp_path):
     assert_close(paddle.jit.to_static(model, full_graph=True)(batch()), expected)
 
 
-@pytest.mark.filterwarnings("ignore:no decorated optimizer")
+@pytest.mark.filterwarnings("ignore:no optimizer drives")
 @pytest.mark.parametrize("has_idle_optimizer", [False, True])
 @pytest.mark.parametrize(
     "schedule", [sl.Gradual(begin=0, end=2, every=1), sl.SRSTE(until=4)], ids=repr
@@ -188,7 +188,9 @@ def test_the_report_fails_a_schedule_that_nothing_drives(schedule, has_idle_opti
     sl.sparsify(model, 0.75, optimizer=idle, schedule=schedule)
     assert sl.report(model).ok == has_idle_optimizer
 
-    train(model, momentum(model))
+    for _ in range(3):
+        model(batch()).sum().backward()
+        model.clear_gradients()
 
     assert not sl.report(model).ok
     assert "decorated optimizer" in sl.report(model).layers[0].reason

@@ -188,3 +188,44 @@ def test_a_skipped_update_changes_nothing():
 
     assert_stored_zeros(model)
     assert_close(model(batch()), expected)
+
+
+def through_a_file(layer, other, folder):
+    sl.save(other, folder / "other")
+    sl.load(layer, folder / "other")
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    ("load", "decorate"),
+    [
+        (through_a_file, sl.decorate),
+        (through_a_file, lambda optimizer: optimizer),
+        (lambda layer, other, folder: layer.set_state_dict(other.state_dict()), sl.decorate),
+    ],
+)
+def test_master_weights_follow_a_load(load, decorate, dtype, tmp_path):
+    layer, other = (sl.sparsify(half_layer(dtype)) for _ in range(2))
+    optimizer = decorate(MasterSGD(parameters=layer.parameters(), multi_precision=True))
+    master = optimizer._create_master_weight(layer.weight)
+
+    load(layer, other, tmp_path)
+    (layer(batch()).sum() * 0).backward()
+    optimizer.step()
+
+    kept = mask_of(other)
+    assert_close(values(master)[kept], values(other.weight)[kept] - 0.01)
+
+
+def test_master_weights_keep_their_low_bits_through_a_load_of_the_same_values():
+    layer = sl.sparsify(half_layer("bfloat16"))
+    optimizer = sl.decorate(MasterSGD(parameters=layer.parameters(), multi_precision=True))
+    master, kept = optimizer._create_master_weight(layer.weight), mask_of(layer)
+    start = values(master)
+
+    for _ in range(3):
+        layer.set_state_dict(layer.state_dict())
+        (layer(batch()).sum() * 0).backward()
+        optimizer.step()
+
+    assert_close(values(master)[kept], start[kept] - 0.03)

@@ -4,7 +4,7 @@ import warnings
 from functools import partial
 
 import pytest
-from helpers import MLP, no_warning, snapshot
+from helpers import MLP, batch, no_warning, snapshot
 from paddle import nn
 
 import sparse_layers as sl
@@ -23,8 +23,19 @@ def block_with(method, **attributes):
 @pytest.mark.parametrize("prune", [sl.sparsify, asp.prune_model])
 @pytest.mark.parametrize("method", ["rep", "re_parameterize", "convert_to_deploy"])
 def test_parallel_branches_name_their_merging_method(method, prune):
-    with pytest.warns(sl.SparsityWarning, match=rf'layer "0" \(Rep\): {method}\(\)'):
-        prune(nn.Sequential(block_with(method)))
+    model = nn.Sequential(block_with(method))
+    before = snapshot(model)
+
+    with pytest.raises(ValueError, match=rf'layer "0" \(Rep\): {method}\(\)'):
+        prune(model)
+
+    assert snapshot(model) == before
+
+
+def test_branches_that_will_stay_unmerged_can_be_forced():
+    model = sl.sparsify(nn.Sequential(block_with("rep")), force="0")
+
+    assert sl.report(sl.sparsify(model, "existing")).sparsity == 0.5
 
 
 def test_merged_or_excluded_branches_are_quiet():
@@ -55,35 +66,54 @@ def test_a_model_that_stays_mostly_dense_warns_unless_that_was_asked_for():
         sl.sparsify(nn.Sequential(nn.Embedding(999, 16), nn.Linear(16, 16)))
 
 
-def test_a_frozen_teacher_warns_unless_it_is_excluded_or_named():
-    def pair():
-        model = nn.Sequential(("student", MLP()), ("teacher", MLP()))
-        for parameter in model.teacher.parameters():
-            parameter.stop_gradient = True
-        return model
-
-    with pytest.warns(sl.SparsityWarning, match=r"(?s)frozen weights.*teacher\.body"):
-        sl.sparsify(pair())
-    with no_warning():
-        sl.sparsify(pair(), exclude="teacher")
-        sl.sparsify(pair(), force="teacher")
-        sl.sparsify(pair().teacher)
+def with_teacher():
+    model = nn.Sequential(("student", MLP()), ("teacher", MLP()))
+    for parameter in model.teacher.parameters():
+        parameter.stop_gradient = True
+    return model
 
 
-@pytest.mark.parametrize("make", [partial(nn.Conv2D, 17, 1, 1), partial(nn.Linear, 17, 1)])
-def test_a_frozen_table_of_constants_stays_dense_unless_forced(make):
-    model = nn.Sequential(nn.Linear(8, 8), make(), make())
-    model[1].weight.stop_gradient = True
+@pytest.mark.parametrize(
+    "prune",
+    [
+        sl.sparsify,
+        asp.prune_model,
+        partial(sl.sparsify, include=nn.Linear),
+        partial(sl.sparsify, pattern={"*": sl.Unstructured(0.5, allocation="global")}),
+        lambda model: sl.sparsify(model, data=[batch()], exclude="*.head"),
+    ],
+)
+def test_a_frozen_teacher_stays_as_it_is(prune):
+    model = with_teacher()
+    model.forward = lambda x: model.student(x) - model.teacher(x)
+    before = snapshot(model.teacher)[0]
 
-    layers = sl.report(sl.sparsify(model)).layers
+    prune(model)
 
-    assert [layer.valid for layer in layers] == [True, None, True]
-    assert "table of constants; force=" in layers[1].reason
-    assert sl.report(sl.sparsify(model, force="1")).layers[1].valid
+    assert snapshot(model.teacher)[0] == before
+    assert sl.report(model.student).sparsity > 0.3
+    assert "frozen" in sl.report(model.teacher).layers[0].reason
+
+
+@pytest.mark.parametrize(
+    "prune",
+    [
+        partial(sl.sparsify, force="teacher"),
+        partial(sl.sparsify, include=["student", "teacher"]),
+        partial(sl.sparsify, pattern={"teacher": "2:4", "student": 0.8}),
+        lambda model: sl.sparsify(model.teacher),
+    ],
+)
+def test_frozen_weights_that_are_named_are_pruned(prune):
+    model = with_teacher()
+
+    prune(model)
+
+    assert sl.report(model.teacher).sparsity == 0.5
 
 
 def test_a_warning_that_is_an_error_changes_nothing():
-    model = nn.Sequential(block_with("rep"))
+    model = nn.Sequential(nn.Linear(4, 4), nn.Conv2D(3, 8, 3))
     before = snapshot(model)
 
     with warnings.catch_warnings():

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from helpers import linear_with, mask_of, nm_reference, tiles_of, values
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from paddle import nn
 from scipy.optimize import linprog
@@ -129,16 +129,21 @@ def test_unstructured_matches_numpy(matrix, sparsity):
     st.sampled_from(["float32", "float64"]),
 )
 def test_global_keeps_the_largest_of_all_layers(arrays, sparsity, dtype):
+    assume((1 - sparsity) * sum(array.size for array in arrays) > 2 * len(arrays))
     model = nn.LayerList([linear_with(array) for array in arrays])
     model[0].to(dtype=dtype)
 
     sl.sparsify(model, sl.Unstructured(sparsity, allocation="global"))
 
-    sizes = np.concatenate([np.abs(array).ravel() for array in arrays])
-    kept = np.concatenate([mask_of(layer).T.ravel() for layer in model])
-    np.testing.assert_array_equal(
-        np.sort(sizes[kept]), np.sort(sizes)[round(sizes.size * sparsity) :]
-    )
+    total = sum(array.size for array in arrays)
+    keep, masks = total - round(total * sparsity), [mask_of(layer).T for layer in model]
+    least = [np.ceil(0.1 * keep * array.size / total) for array in arrays]
+    assert sum(mask.sum() for mask in masks) == keep
+    for array, mask, floor in zip(arrays, masks, least):
+        assert mask.sum() >= min(floor, np.count_nonzero(array))
+        # Unless a layer is at its least share, what it keeps outranks all that any layer prunes.
+        rivals = zip(arrays, masks) if mask.sum() > floor else [(array, mask)]
+        assert np.abs(array[mask]).min() >= max(np.abs(a[~m]).max(initial=0) for a, m in rivals)
 
 
 @pytest.mark.parametrize("sparsity", [0.2, 0.5, 0.8])

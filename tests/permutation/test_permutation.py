@@ -4,7 +4,17 @@ from itertools import permutations
 import numpy as np
 import paddle
 import pytest
-from helpers import MLP, assert_matches, batch, nm_reference, small_transformer, snapshot, values
+from helpers import (
+    MLP,
+    assert_matches,
+    batch,
+    loss_of,
+    nm_reference,
+    small_transformer,
+    snapshot,
+    train,
+    values,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from paddle import nn
@@ -265,4 +275,67 @@ def test_rounding_that_a_model_amplifies_is_not_taken_for_a_change():
 
     summary = sl.permute_channels(model, paddle.randn([256, 32]))
 
+    assert summary.after > summary.before
+
+
+def adam(parameters):
+    return paddle.optimizer.Adam(0.05, parameters=parameters)
+
+
+def warm_run(kind, is_resumed):
+    """A run with gradients that wait for their update, under an optimizer that is not decorated."""
+    paddle.seed(0)
+    with paddle.utils.unique_name.guard():
+        model = MLP()
+        optimizer = kind(model.parameters())
+        train(model, optimizer)
+    if is_resumed:
+        state, optimizer = optimizer.state_dict(), kind(model.parameters())
+        optimizer.set_state_dict(state)
+    loss_of(model).backward()
+    return model, optimizer
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_resumed"),
+    [
+        (adam, False),
+        (adam, True),
+        (lambda own: paddle.optimizer.RMSProp(0.05, momentum=0.9, parameters=own), False),
+        (lambda own: paddle.incubate.LookAhead(adam(own)), False),
+    ],
+)
+def test_training_goes_on_as_it_would_have(kind, is_resumed):
+    (model, optimizer), (twin, its_optimizer) = (warm_run(kind, is_resumed) for _ in range(2))
+
+    summary = sl.permute_channels(model, batch())
+
+    assert summary.after > summary.before
+    for run in ((model, optimizer), (twin, its_optimizer)):
+        with paddle.utils.unique_name.guard():
+            train(*run)
+    assert_matches(model(batch()), twin(batch()))
+
+
+def test_an_optimizer_whose_state_cannot_follow_is_refused():
+    model = MLP()
+    optimizer = paddle.optimizer.LBFGS(parameters=model.parameters(), max_iter=2)
+    optimizer.step(lambda: (loss := loss_of(model), loss.backward())[0])
+
+    with pytest.raises(ValueError, match="LBFGS cannot be reordered"):
+        sl.permute_channels(model, batch())
+
+
+def test_a_model_that_will_train_must_trace_in_train_mode():
+    class NeedsLabels(MLP):
+        def forward(self, x, labels=None):
+            y = MLP.forward(self, x)
+            return y - labels.mean() if self.training else y
+
+    model = NeedsLabels()
+
+    with pytest.raises(ValueError, match=r"train mode.*model\.eval\(\)"):
+        sl.permute_channels(model, batch())
+    model.eval()
+    summary = sl.permute_channels(model, batch())
     assert summary.after > summary.before

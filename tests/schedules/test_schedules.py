@@ -112,7 +112,6 @@ def still_at_global_half(schedule, head_scale):
     return sl.sparsify(model, pattern, optimizer=optimizer, schedule=schedule), optimizer
 
 
-@pytest.mark.filterwarnings("error:.*prunes all of")
 def test_gradual_judges_layers_by_their_trained_weights():
     model, optimizer = still_at_global_half(sl.Gradual(begin=0, end=2, every=1), head_scale=1e-6)
     scale(model.head, 1e6)
@@ -125,15 +124,13 @@ def test_gradual_judges_layers_by_their_trained_weights():
 
 
 @pytest.mark.parametrize("schedule", [sl.Gradual(begin=0, end=4, every=1), sl.SRSTE(until=4)])
-def test_a_schedule_that_empties_a_layer_says_so_once(schedule):
+def test_a_global_schedule_empties_no_layer(schedule):
     model, optimizer = still_at_global_half(schedule, head_scale=1)
     scale(model.head, 1e-6)
 
-    with pytest.warns(UserWarning, match='50% global prunes all of .*"head"') as caught:
-        train(model, optimizer, steps=6)
+    train(model, optimizer, steps=6)
 
-    assert sum("prunes all of" in str(warning.message) for warning in caught) == 1
-    assert not mask_of(model.head).any()
+    assert (mask_of(model.body).sum(), mask_of(model.head).sum()) == (92, 4)
 
 
 def test_gradual_tightens_nm_one_weight_at_a_time():
@@ -311,8 +308,6 @@ def test_resuming_without_the_position_warns():
     with pytest.warns(UserWarning, match="has no position"):
         fresh()[1].set_state_dict({})
     state = saved_optimizer.state_dict()
-    with pytest.warns(UserWarning, match="the model has no schedule"):
-        sl.decorate(momentum(MLP())).set_state_dict(state)
     with pytest.warns(UserWarning, match=r"from another schedule, and Gradual\(begin=0, end=20"):
         fresh(end=20)[1].set_state_dict(state)
     newer = {key.replace("_v2_", "_v3_"): value for key, value in state.items()}
@@ -368,8 +363,22 @@ def test_a_step_that_the_scaler_skips_does_not_count(name):
         scaler.update()
         optimizer.clear_grad()
 
-    assert position(optimizer) == 2
+    assert position(optimizer) == (4 if name == "srste-ended" else 2)  # which ends on time
     assert sl.report(model).ok
+
+
+@pytest.mark.parametrize("skipped", [(0, 1), (5,), (2, 5)])
+@pytest.mark.parametrize("schedule", [sl.Gradual(begin=0, end=6, every=2), sl.SRSTE(until=6)])
+def test_a_schedule_as_long_as_the_run_ends_with_it_despite_skipped_steps(schedule, skipped):
+    model, optimizer = scheduled(schedule)
+
+    for step in range(6):
+        optimizer._set_auxiliary_var("found_inf", paddle.to_tensor([step in skipped]))
+        train(model, optimizer, steps=1)
+        if step == 3:
+            optimizer.set_state_dict(optimizer.state_dict())
+
+    assert_stored_zeros(model)
 
 
 def test_an_update_counts_once_with_nested_or_several_optimizers():
@@ -384,23 +393,39 @@ def test_an_update_counts_once_with_nested_or_several_optimizers():
     assert position(inner) == 1
 
 
-def test_a_schedule_that_nothing_drives_warns():
-    model = sl.sparsify(MLP(), schedule=sl.RigL(until=9, every=2))
+def test_a_schedule_finds_an_optimizer_that_was_not_decorated():
+    model = sl.sparsify(MLP(), schedule=sl.Gradual(begin=0, end=3, every=1))
 
-    with pytest.warns(UserWarning, match=r"no decorated optimizer drives RigL.*decorate"):
-        train(model, momentum(model))
+    train(model, momentum(model))
+
+    assert_stored_zeros(model)
 
 
 @pytest.mark.parametrize(
     "ship",
     [
         lambda model, path: sl.export(model, path, SPEC),
-        lambda model, path: paddle.jit.save(model, str(path), input_spec=SPEC),
+        lambda model, path: sl.accelerate(model, batch(), precision="int8"),
         lambda model, path: sl.finalize(model),
-        sl.save,
     ],
 )
-def test_shipping_before_the_target_warns(ship, tmp_path):
+@pytest.mark.usefixtures("kernels_win")
+def test_shipping_before_the_target_is_refused_with_a_way_out(ship, tmp_path):
+    model, optimizer = scheduled(sl.Gradual(begin=0, end=4, every=1), sl.Block(0.75, (1, 4)))
+    train(model, optimizer, steps=1)
+    before = snapshot(model)
+
+    with pytest.raises(ValueError, match=r'has not reached its target.*update 1 of 4.*"existing"'):
+        ship(model, tmp_path / "net")
+
+    assert (snapshot(model), list(tmp_path.iterdir())) == (before, [])
+    ship(sl.sparsify(model, "existing"), tmp_path / "net")
+
+
+@pytest.mark.parametrize(
+    "ship", [lambda model, path: paddle.jit.save(model, str(path), input_spec=SPEC), sl.save]
+)
+def test_saving_masks_before_the_target_warns(ship, tmp_path):
     early, optimizer = scheduled(sl.Gradual(begin=0, end=4, every=1), 0.75)
     train(early, optimizer, steps=1)
     assert "Gradual(begin=0, end=4, every=1) at update 1 of 4" in str(sl.report(early))
@@ -432,35 +457,6 @@ def test_an_average_is_right_in_a_dense_copy_and_warns_in_a_scheduled_one(schedu
     assert_close(sl.sparsify(dense)(batch()), mlp_reference(model, batch()))
     with pytest.warns(UserWarning, match="no update has driven.*EMA"):
         sl.save(stale, tmp_path / "net")
-
-
-def test_srste_warns_when_it_resumes_from_a_packed_file_that_was_loaded_first(tmp_path):
-    model, optimizer = scheduled(sl.SRSTE(until=9))
-    train(model, optimizer)
-    sl.save(model, tmp_path / "net")
-    _, resumed = scheduled(sl.SRSTE(until=9), model=sl.load(MLP(), tmp_path / "net"))
-    state = {key: value for key, value in optimizer.state_dict().items() if "sparse_layers" in key}
-
-    with pytest.warns(UserWarning, match="without the values behind its masks"):
-        resumed.set_state_dict(state)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        optimizer.set_state_dict(optimizer.state_dict())
-
-
-def test_sparsify_without_a_schedule_ends_it_and_a_scheduled_model_is_freed():
-    model, optimizer = scheduled(sl.SRSTE(until=9))
-    train(model, optimizer)
-
-    assert_stored_zeros(sl.sparsify(model))
-    assert not any("sparse_layers" in key for key in optimizer.state_dict())
-
-    model, optimizer = scheduled(sl.RigL(until=9, every=2))
-    train(model, optimizer)
-    weight = weakref.ref(model.body.weight)
-    del model, optimizer
-    gc.collect()
-    assert weight() is None
 
 
 @pytest.mark.parametrize(
@@ -501,7 +497,7 @@ def test_an_optimizer_of_a_part_drives_frozen_convolutions_too(schedule):
     train(sl.sparsify(model, optimizer=optimizer, schedule=schedule), optimizer, steps=4, x=x)
 
     assert_stored_zeros(model)
-    with pytest.warns(UserWarning, match="no decorated optimizer drives"):
+    with pytest.warns(UserWarning, match="no optimizer drives"):
         sl.sparsify(MLP(), optimizer=optimizer, schedule=schedule)
 
 
@@ -542,7 +538,17 @@ def test_the_warning_on_shipping_goes_by_the_masks(tmp_path):
     with pytest.warns(UserWarning, match="has not reached its target.*Load a later checkpoint"):
         sl.save(model, tmp_path / "net")
 
-    late = momentum(MLP())
-    late.set_state_dict(optimizer.state_dict())
-    with pytest.warns(UserWarning, match="loaded before it was decorated"):
-        sl.decorate(late)
+
+def test_sparsify_without_a_schedule_ends_it_and_a_scheduled_model_is_freed():
+    model, optimizer = scheduled(sl.SRSTE(until=9))
+    train(model, optimizer)
+
+    assert_stored_zeros(sl.sparsify(model))
+    assert not any("sparse_layers" in key for key in optimizer.state_dict())
+
+    model, optimizer = scheduled(sl.RigL(until=9, every=2))
+    train(model, optimizer)
+    weight = weakref.ref(model.body.weight)
+    del model, optimizer
+    gc.collect()
+    assert weight() is None

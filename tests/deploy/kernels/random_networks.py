@@ -115,6 +115,7 @@ def random_network(seed, own_format=True):
         lambda: [nn.AdaptiveAvgPool2D(1, layout), nn.Flatten(), nn.Linear(width, 8), nn.Softmax()],
         lambda: [Tokens(layout), Attention(width, pick([1, 2])), nn.Linear(width, 8)],
     ]
+    ends = ends if own_format else ends[:3]  # Paddle 3 cannot trace the last into a .pdmodel
     model = with_lifelike_norms(nn.Sequential(*layers, *ends[seed // 2 % len(ends)]()))
 
     # With eight of everything, a tensor whose axes were turned still has the right shape.

@@ -75,11 +75,16 @@ def test_a_layer_with_a_large_error_stays_float32(pattern, kept):
     assert report.output_error < 0.02
 
 
-def test_a_large_change_of_the_outputs_warns():
-    with pytest.warns(sl.SparsityWarning, match="int8 changed the model's outputs"):
-        fast = in_int8(*with_an_outlier(None), max_error=float("inf"))
+def test_more_layers_stay_float32_while_the_outputs_change_much():
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), normal((9, 64))
+    offset = 0.99 * model(paddle.to_tensor(x)).detach()
+    model = Then(model, lambda y: y - offset)  # which makes 1% of error into 100%
 
-    assert precisions(fast) == ["int8", "int8"]
+    with pytest.warns(sl.SparsityWarning, match="or accurate enough"):
+        fast = in_int8(model, x)
+
+    assert precisions(in_int8(model, x, max_error=float("inf"))) == ["int8", "int8"]
+    assert relative(values(fast(paddle.to_tensor(x))), values(model(paddle.to_tensor(x)))) < 0.15
 
 
 class Then(nn.Layer):
@@ -92,19 +97,23 @@ class Then(nn.Layer):
 
 
 @pytest.mark.parametrize(
-    ("step", "message"),
-    [
-        (lambda y: paddle.concat([y, y - 1e4]), "int8 changed the model's outputs"),
-        (lambda y: y.argsort(), "int8 changed the model's outputs"),
-        (lambda y: y[y > 0], "changed its shape"),
-    ],
-    ids=["masked logits", "labels", "detections"],
+    "step",
+    [lambda y: paddle.concat([y, y - 1e4]), lambda y: y.argsort()],
+    ids=["masked logits", "labels"],
 )
-def test_the_form_of_the_outputs_does_not_hide_their_error(step, message):
+def test_the_form_of_the_outputs_does_not_hide_their_error(step):
     model, x = with_an_outlier(None)
 
-    with pytest.warns(sl.SparsityWarning, match=message):
-        in_int8(Then(model, step), x, max_error=float("inf"))
+    fast = in_int8(Then(model, step), x, max_error=float("inf"))
+
+    assert sl.report(fast).output_error > 0.15
+
+
+def test_an_error_that_cannot_be_measured_warns():
+    model, x = with_an_outlier(None)
+
+    with pytest.warns(sl.SparsityWarning, match="changed its shape"):
+        in_int8(Then(model, lambda y: y[y > 0]), x, max_error=float("inf"))
 
 
 def test_an_image_of_noise_warns_and_a_smooth_one_does_not():

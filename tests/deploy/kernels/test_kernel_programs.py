@@ -280,7 +280,9 @@ def test_whole_models_serve_other_sizes_in_a_new_process_on_another_path(tmp_pat
         assert_matches(np.load(prefix + ".y.npy"), np.stack([y, y]))
 
 
-@pytest.mark.parametrize("name", ["kernels-v1", "kernels-v2", "gate-average-softmax"])
+@pytest.mark.parametrize(
+    "name", ["kernels-v1", "kernels-v2", "gate-average-softmax", "input-resize"]
+)
 def test_a_stored_program_still_runs(name):
     folder = ROOT / "tests" / "stored" / name
     sl.load_kernels()
@@ -448,3 +450,23 @@ def test_a_program_of_some_outputs_is_fused_too(tmp_path):
     assert left_unfused(prefix) == []
     (output,) = predict(prefix, x)
     assert_matches(output, model(x)[0])
+
+
+LOAD = """
+import sys, paddle
+{}
+try:
+    print(paddle.jit.load(sys.argv[1])(paddle.ones([2, 8])).shape)
+except Exception:
+    print("raised")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("first", "expected"), [("", "raised"), ("import sparse_layers", "[2, 8]")]
+)
+def test_opening_a_program_without_load_kernels_never_crashes(first, expected, tmp_path):
+    prefix = saved(nn.Linear(8, 8), paddle.ones([2, 8]), tmp_path)
+
+    assert expected in run_python("-c", LOAD.format(first), prefix)
