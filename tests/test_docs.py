@@ -11,7 +11,7 @@ import sparse_layers as sl
 
 READMES = ["README.md", "README.zh-CN.md"]
 MANUAL = [f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md"))]
-PAGES = READMES + MANUAL
+PAGES = [*READMES, *MANUAL, "CHANGELOG.md"]
 
 
 def blocks(page, language):

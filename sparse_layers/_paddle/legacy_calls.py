@@ -12,6 +12,7 @@ from .private import PrivateModule
 from .routines import Unsupported
 
 _legacy_C_ops = PrivateModule("paddle._legacy_C_ops", "running a loaded program")
+_OUTPUT = -1  # for an argument that is a blank tensor, into which the function writes
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class LegacyCall:
     """A legacy function, with the positions of its arguments and results.
 
     Attributes:
-        tensors: For each tensor argument, its position, a list of positions, or None.
+        tensors: For each tensor argument, its position, a list of positions, None, or `_OUTPUT`.
         settings: The arguments after those.
         results: For each result to return, which of the function's it is, and where in that list.
     """
@@ -34,9 +35,13 @@ class LegacyCall:
             raise ValueError(
                 f'the operator "{self.kind}" exists only in a .pdmodel; export with pdmodel=True'
             )
-        tensors = paddle.utils.map_structure(
-            lambda position: None if position is None else inputs[position], list(self.tensors)
-        )
+
+        def argument(position: int | None) -> Any:
+            if position is None:
+                return None
+            return paddle.empty([0], inputs[0].dtype) if position == _OUTPUT else inputs[position]
+
+        tensors = paddle.utils.map_structure(argument, list(self.tensors))
         returned = getattr(_legacy_C_ops, self.kind)(*tensors, *self.settings)
         slots = returned if isinstance(returned, tuple) else (returned,)
         return [paddle.utils.flatten(slots[slot])[index] for slot, index in self.results]
@@ -61,6 +66,8 @@ def legacy_call(program: Any, wanted: Sequence[int]) -> LegacyCall:
         positions = [int(variable.removeprefix("in_")) for variable in used.get(name, ())]
         if form == "int":  # the length of a list of outputs
             settings.append(len(outputs.get(name.removesuffix("Num"), ())))
+        elif outputs.get(name) and form == "tensor":
+            tensors.append(_OUTPUT)
         else:
             tensors.append(positions if form == "list" else next(iter(positions), None))
     for name in (name for name in op.attr_names() if not name.startswith("op_")):

@@ -212,13 +212,11 @@ def from_old_ir(
     declared, kind = _declared_in_old_ir(kind), _OLD_IR_KINDS.get(kind, kind.removesuffix("_v2"))
     names = {name: _OLD_IR_ATTRIBUTES.get(name, name.lower()) for name in raw_attributes}
     attributes = {names[name]: value for name, value in raw_attributes.items()}
-    # Only some kernels read the undeclared ones that an earlier Paddle, or its passes, wrote.
+    neutral = _NEUTRAL.get(kind, ())
     settings = [
         names[name]
         for name, value in raw_attributes.items()
-        if name in declared
-        or name in _NEUTRAL.get(kind, ())
-        or (name.startswith("fuse_") and value)
+        if name in declared or name in neutral or _switches_on_fusion(name, value)
     ]
     if kind == "transpose":
         attributes["perm"] = attributes["axis"]
@@ -231,6 +229,11 @@ def from_old_ir(
     results = [*written[:1], *(value for value in written[1:] if value.key not in read)]
     lower_case = {slot.lower(): values for slot, values in inputs.items()}
     return from_pir(kind, lower_case, results, attributes, settings)
+
+
+def _switches_on_fusion(name: str, value: object) -> bool:
+    """Whether an attribute that an earlier Paddle wrote adds a step. A number only tunes one."""
+    return name.startswith("fuse_") and isinstance(value, (bool, str)) and bool(value)
 
 
 def _declared_in_old_ir(kind: str) -> set[str]:

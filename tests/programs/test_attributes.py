@@ -96,7 +96,7 @@ def test_a_norm_that_uses_the_batchs_statistics_is_not_folded(tmp_path):
         ("hard_swish", {"threshold": 6.0, "scale": 5.0, "offset": 3.0}, False),
         ("swish", {"beta": 1.702}, False),
         ("relu6", {"threshold": 4.0}, False),
-        ("relu", {"out_threshold": 2.5, "fuse_activation": ""}, True),
+        ("relu", {"out_threshold": 2.5, "fuse_activation": "", "fuse_brelu_threshold": 6.0}, True),
         ("relu", {"fuse_activation": "tanh"}, False),
         ("fc", {"padding_weights": True}, False),
     ],

@@ -68,3 +68,9 @@ def test_paddleocr_reads_with_a_folder_from_the_command(flags, tmp_path):
 
     read = "".join(text for _, (text, _) in found).replace(" ", "")
     assert SequenceMatcher(None, read, "".join(RECEIPT).replace(" ", "")).ratio() > 0.95
+
+
+def test_an_older_file_with_more_attributes_gives_its_layers():
+    model = sl.load_program(MODELS / "ch_ppocr_mobile_v2_cls_infer")
+
+    assert len(sl.report(model).layers) == 54
