@@ -124,6 +124,16 @@ def scheduled(schedule):
     return outcome(model) | {"start": start, "position": sl.report(model).layers[0].schedule}
 
 
+def saved_before_wrapping():
+    model = sl.sparsify(Bottleneck(), schedule=sl.SRSTE(until=4))
+    model.state_dict()  # which sets each rank's own pruned values aside
+    model = wrapped_model(model)
+    optimizer = sl.decorate(paddle.optimizer.Momentum(0.1, parameters=model.parameters()))
+    start = outcome(model)["masks"]
+    train(model, wrapped_optimizer(optimizer), steps=4)
+    return outcome(model) | {"start": start, "position": sl.report(model).layers[0].schedule}
+
+
 def calibrated():
     model = wrapped_model(Bottleneck())
     found = outcome(sl.sparsify(model, data=[paddle.randn([2, 4, 4, 16])]))
@@ -211,7 +221,7 @@ if MODE == "mp":
 else:
     cases = product(PRUNERS, ["before", "after", "after, unwrapped"], ["inside", "outside"])
     scenarios |= {case: partial(trained, *case) for case in cases}
-    scenarios |= {"resumed": resumed, "calibrated": calibrated}
+    scenarios |= {"resumed": resumed, "calibrated": calibrated, "saved": saved_before_wrapping}
     schedules = [sl.Gradual(begin=0, end=3, every=1), sl.SRSTE(until=4), sl.RigL(until=5, every=2)]
     scenarios |= {type(schedule).__name__: partial(scheduled, schedule) for schedule in schedules}
 # Paddle 2.6's DataParallel fails on any `no_sync` weight.

@@ -104,7 +104,9 @@ def test_replicas_agree_after_calibration(ranks):
 
 
 @modes("plain", "dp")
-@pytest.mark.parametrize(("schedule", "step"), [("Gradual", 3), ("SRSTE", 4), ("RigL", 4)])
+@pytest.mark.parametrize(
+    ("schedule", "step"), [("Gradual", 3), ("SRSTE", 4), ("RigL", 4), ("saved", 4)]
+)
 def test_replicas_agree_under_a_schedule(ranks, schedule, step):
     one, other = ranks(schedule)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from helpers import PADDLE_3, ROOT, assert_matches, needs_paddle_3, run_python, values
+from helpers import PADDLE_3, ROOT, assert_matches, run_python, values
 from kernel_helpers import operators_in, predict, saved, with_lifelike_norms
 from paddle import nn
 from paddle.nn import functional as F
@@ -215,8 +215,8 @@ def linear_after_dense(m, x):
     ("data_format", "shape"),
     [
         ("NCHW", [2, 8, 5, 8]),
-        pytest.param("NHWC", [2, 5, 7, 8], marks=needs_paddle_3),
-        pytest.param("NHWC", [8] * 4, marks=needs_paddle_3),
+        ("NHWC", [2, 5, 7, 8]),
+        ("NHWC", [8] * 4),
     ],
 )
 @pytest.mark.parametrize("wiring", [basic_block, between_dense_layers, linear_after_dense])
