@@ -145,7 +145,7 @@ def masks_for_plan(plan: Plan, method: Method) -> dict[Weight, MaskUpdate]:
         else:
             candidates = [_candidate(weight, method) for weight in weights]
             updates |= zip(weights, compute_masks(pattern, candidates))
-    if all(bool(update.mask.all()) for update in updates.values()):
+    if not plan.existing and all(bool(update.mask.all()) for update in updates.values()):
         raise ValueError(
             "sparsify would prune nothing: the sparsity is too low to remove one weight or block "
             f"from {next(iter(updates))} or any other layer"

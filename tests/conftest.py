@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import resource
@@ -26,6 +27,14 @@ settings.register_profile(
 )
 settings.load_profile("repeatable")
 pytest.register_assert_rewrite("helpers", "language_models", "toolkit_helpers")
+
+
+@pytest.fixture(autouse=True)
+def _small_heap():
+    """Hide the imported modules from the collector, which makes searches of the heap quick."""
+    if gc.get_freeze_count() < 10_000:  # at the start, and after a test has thawed them
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -138,13 +138,15 @@ def tensors_being_loaded() -> list[Tensor] | None:
     return None
 
 
-def state_being_loaded() -> tuple[nn.Layer, dict[str, Any]] | None:
-    """Return the layer and the state of a `Layer.set_state_dict` that has written nothing yet."""
+def state_being_loaded() -> tuple[nn.Layer, dict[str, Any], bool] | None:
+    """Return the arguments of a `Layer.set_state_dict` that has written nothing yet.
+
+    They are the layer, the state, and whether its keys are structured names.
+    """
     for frame in paddle_frames():
-        found = frame.f_locals if "matched_param_state" in frame.f_code.co_varnames else {}
-        if found and not found["matched_param_state"]:
-            layer, state = found["self"], found["state_dict"]
-            return (layer, state) if found["use_structured_name"] else None
+        found = frame.f_locals if frame.f_code.co_name == "set_state_dict" else {}
+        if found.get("matched_param_state") == []:
+            return found["self"], found["state_dict"], found["use_structured_name"]
     return None
 
 

@@ -76,6 +76,10 @@ def pending_state(optimizer: Any) -> Mapping[str, Any]:
     return vars(optimizer).get("_accumulators_holder") or {}
 
 
+def set_pending_state(optimizer: Any, state: dict[str, Any]) -> None:
+    vars(optimizer)["_accumulators_holder"] = state
+
+
 def untagged(entry: Any) -> Any:
     """Return a state dict entry with each `(name, array)` pair replaced by the array.
 
@@ -110,7 +114,7 @@ def reorder_pending_state(optimizer: Any, weight: Tensor, reorder: Callable[[Any
         is_own = str(key).startswith(f"{weight.name}_")
         if is_own and list(getattr(value, "shape", ())) == weight.shape:
             pending[key] = paddle.to_tensor(reorder(np.array(value)))
-    vars(optimizer)["_accumulators_holder"] = pending
+    set_pending_state(optimizer, pending)
 
 
 def has_opaque_state(optimizer: Any) -> bool:

@@ -93,20 +93,48 @@ def replace(
     return output
 
 
-def interpose(value: Any, kind: str) -> None:
-    """Have every reader of a program's input read the custom operator `kind` of it instead."""
+def interpose(value: Any, kind: str) -> Any:
+    """Have every reader of a program's input read the custom operator `kind` of it instead.
+
+    Returns the value to output in that input's place.
+    """
     program = static.default_main_program()
     if framework.in_pir_mode():
         with _inserting_after(value.get_defining_op()):
             output = custom.run(kind, {"X": value}, {})
         _redirect(value, output)
-        return
+        return output
     block = program.global_block()
     output = _like(block, value, value.shape)
     for op in (op for each in program.blocks for op in each.ops):
         op._rename_input(value.name, output.name)
         op._rename_output(value.name, output.name)
     block._insert_op(0, type=kind, inputs={"X": value}, outputs={"Out": output})
+    return value  # whose name an `output_spec` may give
+
+
+def run_in_float64(op: Operator, x: Value) -> Any:
+    """Give `op` its input `x` in float64, and return its main output, which is float32 again."""
+    live, result = op.live, op.outputs[0].live
+    if not framework.in_pir_mode():
+        block, index = live.block, live.block.ops.index(live)
+        wide, output = (_like(block, v, v.shape, "float64") for v in (x.live, result))
+        live._rename_input(x.live.name, wide.name)
+        live._rename_output(result.name, output.name)
+        for place, source, target in ((index + 1, output, result), (index, x.live, wide)):
+            types = {"in_dtype": source.dtype, "out_dtype": target.dtype}
+            slots = {"inputs": {"X": source}, "outputs": {"Out": target}}
+            block._insert_op(place, type="cast", attrs=types, **slots)
+        return result
+    with inserting_before(live):
+        wide, shape = live.operand_source(0).astype("float64"), result.shape
+    live.operand(0).set_source(wide)
+    result.set_type(wide.type())
+    result.set_shape(shape)
+    with _inserting_after(live):
+        output = result.astype("float32")
+    _redirect(result, output)
+    return output
 
 
 def run_transposed(op: Operator, x: Value, order: Sequence[int], data_format: str) -> Any:
@@ -177,11 +205,11 @@ def _redirect(old: Any, new: Any) -> None:
     new.get_defining_op().operand(0).set_source(old)
 
 
-def _like(block: Any, variable: Any, shape: Sequence[int]) -> Any:
+def _like(block: Any, variable: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
     """Return a new old-IR variable of this shape, that is otherwise like `variable`."""
     name = paddle.utils.unique_name.generate(f"{variable.name}_sparse_layers")
     return block.create_var(
-        name=name, dtype=variable.dtype, shape=shape, stop_gradient=variable.stop_gradient
+        name=name, dtype=dtype or variable.dtype, shape=shape, stop_gradient=variable.stop_gradient
     )
 
 

@@ -11,6 +11,7 @@ from .._utils.copying import deep_copy
 from .._utils.tensors import FLOAT_DTYPES
 from ..masks import binding_of, pruned_values
 from ..model.copies import unwrapped
+from ..model.layer_types import REORDERINGS
 from .runs import bindings_in
 
 
@@ -49,7 +50,8 @@ class ModelEMA:
         """Move the average towards `model`. Call this after each optimizer update.
 
         Raises:
-            ValueError: If `model` has other tensors or masked weights than when it was copied.
+            ValueError: If `model` has other tensors, masked weights or orders of channels than when
+                it was copied.
         """
         pairs = self._pairs(unwrapped(model))
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
@@ -67,6 +69,11 @@ class ModelEMA:
 
     def _pairs(self, model: nn.Layer) -> list[tuple[Tensor, Tensor]]:
         """Return each tensor of the average with that of `model`, masks aside."""
+        if _reorderings(model) != _reorderings(self.module):
+            raise ValueError(
+                "the model's channels have been reordered since its average was made; make a new "
+                "ModelEMA after permute_channels"
+            )
         own, latest = _tensors_of(self.module), _tensors_of(model)
         differing = own.keys() ^ latest.keys()
         if differing := differing or bindings_in(self.module).keys() ^ bindings_in(model).keys():
@@ -75,6 +82,10 @@ class ModelEMA:
                 "sparsify, and update it with the model that it was made from"
             )
         return [(own[name], latest[name]) for name in own]
+
+
+def _reorderings(model: nn.Layer) -> int:
+    return sum(vars(layer).get(REORDERINGS, 0) for layer in model.sublayers(include_self=True))
 
 
 def _tensors_of(model: nn.Layer) -> dict[str, Tensor]:

@@ -45,6 +45,7 @@ class Binding:
         pending_load: Set by `weight.set_value`, and dropped when the weight is next used.
         values_aside: The values at pruned positions, while `pruned_values` has set them aside.
         was_written: Whether the weight may differ from its master copies through a user's write.
+        is_constrained: Whether a layer's own method has set the weight under such a schedule.
         is_in_use: Whether the weight has taken part in a forward or backward pass with its mask.
         has_stale_mask: Whether this is an EMA copy whose mask has not followed the original's.
     """
@@ -57,7 +58,7 @@ class Binding:
         self.group: GlobalGroup[Binding] | None = None
         self.pending_load: PendingLoad | None = None
         self.values_aside: Tensor | None = None
-        self.was_written = False
+        self.was_written = self.is_constrained = False
         self.is_in_use = self.has_stale_mask = self._traced = self._refreshed = False
         self._copy_watch: averaging.CopyWatch | None = None
         self._stamp: object  # of the weight, when it was last known to hold its zeros

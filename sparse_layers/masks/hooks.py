@@ -73,10 +73,22 @@ class _MaskedParameters(_GuardedTable):
         if binding and binding.keeps_pruned_values:
             if straight_through.is_in_forward():
                 return binding.masked_eagerly()
-            if straight_through.is_in_own_method():  # which may compute with it, or write to it
+            if _is_read_to_compute(binding):
                 pruned_values.set_aside(binding)
         # Not `super()`, which SOT calls with the wrong arguments on Python 3.12 and later.
         return OrderedDict.__getitem__(self, name)
+
+
+def _is_read_to_compute(binding: Binding) -> bool:
+    """Whether a layer's own method reads the weight for its outputs, and not to constrain it.
+
+    A constraint, such as clipping, runs in train mode and must reach the pruned values too. It has
+    gradients off, or else shows itself by its first `set_value`.
+    """
+    layer = straight_through.calling_layer()
+    if layer is None or not layer.training:
+        return layer is not None
+    return paddle.is_grad_enabled() and not binding.is_constrained
 
 
 class _MaskBuffers(_GuardedTable):

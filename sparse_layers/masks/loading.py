@@ -18,6 +18,7 @@ from . import averaging, pruned_values
 from .binding import LOST_WRITE, Binding
 from .global_group import GlobalGroup
 from .pending_load import PendingLoad
+from .straight_through import calling_layer
 from .update import Candidate, MaskUpdate, compute_masks
 
 
@@ -45,6 +46,8 @@ class _SetWeight(_Override):
         if binding.keeps_pruned_values and loading is not None and binding.values_aside is None:
             # They are the optimizer's state, and outlast a swap of weights, as for an EMA.
             pruned_values.set_aside(binding)
+        elif binding.keeps_pruned_values and loading is None and calling_layer() is not None:
+            binding.values_aside, binding.is_constrained = None, True  # they missed this write
         type(weight).set_value(weight, value)
         binding.was_written = True
         load = binding.pending_load = PendingLoad()

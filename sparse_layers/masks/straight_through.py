@@ -47,16 +47,16 @@ def is_in_forward() -> bool:
     return frame is not None
 
 
-def is_in_own_method() -> bool:
-    """Whether the call stack contains a method that a user's layer class defines, as `generate`."""
+def calling_layer() -> nn.Layer | None:
+    """Return the layer whose method, defined by the user as `generate` is, has led to this call."""
     frame: Any = sys._getframe(1)
     while frame:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         is_method = frame.f_code.co_varnames[:1] == ("self",) and package != "paddle"
-        if is_method and isinstance(frame.f_locals.get("self"), nn.Layer):
-            return True
+        if is_method and isinstance(layer := frame.f_locals.get("self"), nn.Layer):
+            return layer
         frame = frame.f_back
-    return False
+    return None
 
 
 def _runs_layer(frame: FrameType) -> bool:

@@ -26,6 +26,7 @@ TIED = "tied to an embedding"
 LOOKED_UP = "embedding table: looked up, not multiplied"
 WAS_TIED = "_sparse_layers_was_tied"  # marks a loaded head that has a copy of an embedding
 FROM_PROGRAM = "_sparse_layers_from_program"  # marks the result of `load_program`
+REORDERINGS = "_sparse_layers_reorderings"  # how often `permute_channels` has changed a model
 FROM_JIT_LOAD = "paddle.jit.load gives no layers to work on; open the files with load_program"
 PACKED = "weight_packed"  # the buffer that `accelerate` puts in place of a weight
 _FEWEST_CHANNELS = 4

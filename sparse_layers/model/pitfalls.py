@@ -46,8 +46,8 @@ def warn_if_mostly_dense(plan: Plan) -> None:
     if 2 * dense_size > total:
         dense.sort(key=lambda weight: -_size([weight]))
         warn(
-            f"{dense_size / total:.0%} of the model's weights, embeddings aside, stay dense; if "
-            "that is expected, name them in exclude=:"
+            f"{dense_size / total:.0%} of the model's weights, embeddings aside, stay dense, for "
+            "these reasons. If that is expected, name them in exclude=:"
             + listed((f"{weight}: {plan.dense[weight]}" for weight in dense), shown=4)
         )
 

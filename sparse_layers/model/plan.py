@@ -13,6 +13,7 @@ from .._utils.warnings import warn
 from ..masks.distributed import refuse_stage_3
 from ..masks.hooks import bindings_of, mask_name
 from ..patterns import EXISTING, Pattern, PatternLike, as_pattern, is_existing
+from ..patterns.dense import Dense
 from .existing import existing_pattern, existing_support, why_not_sparse
 from .layer_types import missing_weights
 from .selectors import Selection, Selectors, as_list
@@ -157,10 +158,13 @@ def _plan_existing(plan: Plan, weight: Weight) -> None:
         return
     with _paddle.computing_on(weight.tensor):
         support = existing_support(weight)
-        if reason := why_not_sparse(support):
+        # A weight must leave its schedule, however little that has pruned.
+        is_scheduled = weight.binding is not None and weight.binding.schedule_entry is not None
+        if (reason := why_not_sparse(support)) and not (is_scheduled and bool(support.any())):
             plan.dense[weight] = reason
         else:
-            plan.groups.append((existing_pattern(weight, support), [weight]))
+            pattern = Dense() if bool(support.all()) else existing_pattern(weight, support)
+            plan.groups.append((pattern, [weight]))
             plan.existing.add(weight)
 
 

@@ -73,7 +73,11 @@ def set_state_dict(
 
 def take_loaded(decorated: DecoratedOptimizer) -> None:
     """Resume the schedules of a state that was loaded before `decorate`, now or as they begin."""
-    decorated.waiting = _saved_in(_paddle.pending_state(decorated.optimizer))
+    pending = _paddle.pending_state(decorated.optimizer)
+    decorated.waiting = _saved_in(pending)
+    if decorated.waiting:  # Paddle expects moments in any state that is not empty
+        own = {key: value for key, value in pending.items() if not _is_position_key(key)}
+        _paddle.set_pending_state(decorated.optimizer, own)
     catch_up(decorated)
 
 

@@ -16,9 +16,10 @@ from .._utils.arguments import checked_int
 from .._utils.arrays import Array
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import widened
-from ..model.copies import inference_copy, matching_weights
+from ..model.copies import inference_copy, matching_weights, unwrapped
 from ..model.examples import arguments_of, as_tensors, largest, outputs_on
 from ..model.inputs import InputMoments, measure_inputs
+from ..model.layer_types import REORDERINGS
 from ..model.plan import Patterns, make_plan
 from ..model.weights import Weight, list_layers, list_weights
 from ..patterns import NM, Block
@@ -104,6 +105,7 @@ def permute_channels(
     _check_same(expected, _outputs_after_reordering(model, example, channel_sets), tensors[0].dtype)
     with uninterrupted():
         _reorder(tensors, channel_sets, optimizers)
+        vars(unwrapped(model))[REORDERINGS] = vars(unwrapped(model)).get(REORDERINGS, 0) + 1
     reasons, after = {}, {weight: kept for weight, (kept, _) in before.items()}
     for channels in channel_sets:
         for weight in channels.readers:

@@ -69,3 +69,13 @@ def test_an_average_from_before_sparsify_is_refused():
         ema.update(sl.sparsify(model))
     with pytest.raises(ValueError, match="below 1"):
         ModelEMA(model, decay=1)
+
+
+def test_an_average_from_before_a_reordering_is_refused():
+    model = MLP()
+    ema = ModelEMA(model)
+    sl.permute_channels(model, batch())
+
+    with pytest.raises(ValueError, match="new ModelEMA after permute_channels"):
+        ema.update(model)
+    ModelEMA(model).update(model)

@@ -135,3 +135,35 @@ def test_a_stored_run_resumes(name):
     steps(model, optimizer, range(6, 12))
 
     assert_close(model(batch()), np.load(folder / f"{name}.npy"))
+
+
+def test_a_checkpoint_from_before_the_first_update_may_be_loaded_first(tmp_path):
+    expected, (pattern, schedule) = saved_run("gradual", tmp_path, updates=0), CASES["gradual"]
+    model, optimizer = fresh()
+    model.set_state_dict(paddle.load(f"{tmp_path}/run.pdparams"))
+    optimizer.set_state_dict(paddle.load(f"{tmp_path}/run.pdopt"))
+
+    sl.sparsify(model, pattern, optimizer=optimizer, schedule=schedule)
+    steps(model, optimizer, range(12))
+
+    assert outcome(model) == expected
+
+
+@pytest.mark.parametrize("method", ["clip_in_place", "set_clipped"])
+def test_a_method_that_clips_a_weight_reaches_the_values_behind_its_mask(method):
+    class Clipping(MLP):
+        def clip_in_place(self):
+            with paddle.no_grad():
+                self.body.weight.clip_(-0.1, 0.1)
+
+        def set_clipped(self):
+            self.body.weight.set_value(self.body.weight.clip(-0.1, 0.1))
+
+    model = Clipping()
+    optimizer = paddle.optimizer.SGD(0.0, parameters=model.parameters())
+    sl.sparsify(model, optimizer=optimizer, schedule=sl.SRSTE(until=9))
+
+    getattr(model, method)()
+    steps(model, optimizer, [0])
+
+    assert np.abs(values(model.body.weight)).max() == np.float32(0.1)

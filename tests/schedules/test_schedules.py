@@ -552,3 +552,14 @@ def test_sparsify_without_a_schedule_ends_it_and_a_scheduled_model_is_freed():
     del model, optimizer
     gc.collect()
     assert weight() is None
+
+
+@pytest.mark.parametrize("updates", [0, 3])
+def test_existing_ends_a_schedule_that_has_pruned_little_or_nothing(updates):
+    model, optimizer = still_at_global_half(sl.Gradual(begin=1, end=20, every=1), head_scale=100)
+    train(model, optimizer, steps=updates)
+    expected = mlp_reference(model, batch())
+
+    sl.finalize(sl.sparsify(model, "existing"))
+
+    assert_close(model(batch()), expected)

@@ -51,8 +51,8 @@ class Kernel:
     @_paddle.hidden_from_sot
     def run_as(self, layer: nn.Layer, x: Any, packed: Any, bias: Any) -> Any:
         """Run the operator for a converted layer, in float32 even if the layer has been cast."""
-        dtype = _paddle.cast_dtype(layer) or getattr(bias, "dtype", "float32")
-        if str(dtype).lower().endswith(("float32", "fp32")):
+        name = str(_paddle.cast_dtype(layer) or getattr(x, "dtype", None)).lower()
+        if not name.endswith(("16", "float64", "fp64")):
             return self.run(x, packed, bias)
         bias = None if bias is None else bias.astype("float32")
         return self.run(x.astype("float32"), packed, bias).astype(x.dtype)

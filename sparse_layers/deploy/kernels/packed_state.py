@@ -26,14 +26,14 @@ class PackedBuffers(OrderedDict[str, Any]):
         if _paddle.is_being_cast():
             return [(name, buffer) for name, buffer in super().items() if name != PACKED]
         if loading := _paddle.state_being_loaded():
-            model, state = loading
+            model, state, is_structured = loading
             tables = map(_paddle.own_buffers, model.sublayers(include_self=True))
             if self is next((table for table in tables if PACKED in table), None):
-                _load_packed(model, state)
+                _load_packed(model, state, is_structured)
         return super().items()
 
 
-def _load_packed(model: nn.Layer, state: Mapping[str, Any]) -> None:
+def _load_packed(model: nn.Layer, state: Mapping[str, Any], is_structured: bool) -> None:
     """Load the packed weights in `state`, whose lengths Paddle would take for a mismatch.
 
     Raises:
@@ -43,6 +43,8 @@ def _load_packed(model: nn.Layer, state: Mapping[str, Any]) -> None:
     for name, layer in model.named_sublayers(include_self=True):
         dense_key, key = (f"{name}.{own}".removeprefix(".") for own in ("weight", PACKED))
         own = _paddle.own_buffers(layer).get(PACKED)
+        if own is not None and not is_structured:
+            key = own.name
         if own is None:
             faults += [f'"{key}" is packed, and the layer here is dense'] * (key in state)
         elif key in state:
@@ -53,6 +55,8 @@ def _load_packed(model: nn.Layer, state: Mapping[str, Any]) -> None:
                 faults.append(f'"{key}" belongs to a layer of another shape')
         elif dense_key in state:
             faults.append(f'"{dense_key}" is dense, and the layer here is packed')
+        elif not is_structured:
+            faults.append(f'nothing has the generated name of the packed "{dense_key}"')
     if faults:
         raise ValueError(
             "this state does not fit the accelerated model, which was left as it is. Load the "

@@ -95,7 +95,7 @@ def random_network(seed, own_format=True):
         lambda: nn.GroupNorm(2, width, **on),
         lambda: nn.PReLU(width, **on),
         lambda: nn.MaxPool2D(3, 2, 1, **on),
-        lambda: nn.AvgPool2D(3, 1, 1, **on),
+        lambda: nn.AvgPool2D(3, pick([1, 2]), 1, pick([True, False]), pick([True, False]), **on),
         lambda: nn.AvgPool2D(2, **on),
         lambda: nn.Softmax(layout.index("C")),
         lambda: Residual(conv(), pick(activations)()),

@@ -30,7 +30,7 @@ def accelerated(*args, precision="int8", **options):
 def test_a_cast_copy_computes_the_same_in_its_new_type(cast, dtype, wrap):
     fast = wrap(accelerated(precision="float32"))
 
-    getattr(fast, cast)(dtype=dtype)
+    getattr(fast, cast)(dtype=dtype).to(device="cpu")
 
     output = fast(batch().astype(dtype))
     assert values(output).dtype == dtype
@@ -85,3 +85,24 @@ def test_a_state_that_cannot_be_loaded_whole_is_refused(state, cause):
         fast.set_state_dict(state())
 
     assert snapshot(fast) == before
+
+
+def test_a_state_by_generated_names_is_loaded_whole_or_refused():
+    fast = accelerated()
+
+    def by_name(model):
+        return {tensor.name: tensor for tensor in model.state_dict().values()}
+
+    assert fast.set_state_dict(by_name(fast), use_structured_name=False) == ([], [])
+    with pytest.raises(ValueError, match="generated name"):
+        fast.set_state_dict(by_name(pruned(1)), use_structured_name=False)
+
+
+def test_paddles_model_class_loads_what_it_saved(tmp_path):
+    fast = accelerated()
+    expected = values(fast(batch()))
+
+    paddle.Model(fast).save(str(tmp_path / "net"))
+    paddle.Model(fast).load(str(tmp_path / "net"), reset_optimizer=True)
+
+    assert_matches(fast(batch()), expected)

@@ -109,6 +109,11 @@ class Resized(nn.Layer):
         return nn.functional.interpolate(x, paddle.shape(x)[2:] + 3)
 
 
+class Halves(nn.Layer):
+    def forward(self, x):
+        return (x.sign() / 2 + 2).round()
+
+
 class Branching(nn.Layer):
     def forward(self, x):
         if x.sum() > -1e9:
@@ -121,15 +126,37 @@ class Branching(nn.Layer):
     [
         lambda: nn.Upsample(size=[12, 10]),
         lambda: nn.Upsample(scale_factor=0.7, mode="bilinear", align_corners=True),
+        lambda: nn.Upsample(scale_factor=2, data_format="NHWC"),
         Resized,
         Branching,
         lambda: nn.Sequential(OwnConv(8, 8, 1), nn.LeakyReLU(0.1)),
+        lambda: nn.AvgPool2D(3, 3, ceil_mode=True, exclusive=False),
+        lambda: nn.AvgPool2D(3, 2, 1, ceil_mode=True, exclusive=False, data_format="NHWC"),
+        lambda: nn.AvgPool2D(3, 2, 1, exclusive=False),
+        lambda: nn.AvgPool2D(3, 2, "SAME", exclusive=False),
+        lambda: nn.AvgPool2D(3, 2, [0, 1, 0, 1], exclusive=False),
+        lambda: nn.AvgPool2D(3, 2, 1, ceil_mode=True),
+        lambda: nn.MaxPool2D(3, 3, 1, ceil_mode=True),
+        lambda: nn.AdaptiveAvgPool2D(3),
+        Halves,
     ],
 )
 def test_what_onednn_gets_wrong_in_a_dense_model_is_served_right(middle, tmp_path):
-    model = sl.sparsify(nn.Sequential(nn.Conv2D(8, 8, 1), middle(), nn.Conv2D(8, 8, 1)))
+    model = sl.sparsify(nn.Sequential(nn.Conv2D(8, 8, 1), middle()))
     x = paddle.randn([2, 8, 10, 8])
 
     (run,) = server(sl.accelerate(model, x), [None, 8, None, 8], tmp_path / "net")
 
     assert error_of(run(values(x)), values(model(x))) < 1e-4
+
+
+def test_an_input_may_be_an_output_too(tmp_path):
+    class Echo(nn.Sequential):
+        def forward(self, x):
+            return x, self[0](x)
+
+    x = paddle.randn([2, 8])
+
+    (run,) = server(sl.accelerate(sl.sparsify(Echo(nn.Linear(8, 8))), x), x.shape, tmp_path / "net")
+
+    np.testing.assert_array_equal(run(values(x)), values(x))

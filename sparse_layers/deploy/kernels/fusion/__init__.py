@@ -16,7 +16,13 @@ from ...._paddle.operators import is_value, key_of
 from ..operators import LAYER
 from .attention import fuse_attention
 from .graph import Graph
-from .onednn import guard_inputs, put_channels_first, replace_leaky_relus, replace_resizing
+from .onednn import (
+    guard_inputs,
+    put_channels_first,
+    replace_leaky_relus,
+    replace_resizing,
+    widen_disputed,
+)
 from .reductions import replace_reductions
 from .steps import fuse_steps
 
@@ -42,10 +48,11 @@ def fuse(outputs: Any) -> Any:
         kind, inputs, attributes = calls[op]
         inputs = {slot: paddle.utils.map_structure(current, v) for slot, v in inputs.items()}
         replaced[op.outputs[0].key] = rewriting.replace(op, kind, inputs, attributes)
-    replaced |= put_channels_first()
-    replaced |= replace_leaky_relus()
-    guard_inputs()
+    # In turn, since each may replace what an earlier one put in an output's place.
     outputs = paddle.utils.map_structure(current, outputs)
+    for rewrite in (put_channels_first, widen_disputed, replace_leaky_relus, guard_inputs):
+        replaced = rewrite()
+        outputs = paddle.utils.map_structure(current, outputs)
     # Once for each value, since Paddle saves a value that is returned twice as one output.
     replaced = {
         key_of(v): rewriting.as_output(v) for v in paddle.utils.flatten(outputs) if is_value(v)

@@ -13,7 +13,7 @@ import paddle
 from paddle import nn
 
 from ...._paddle import rewriting
-from ...._paddle.operators import Operator, has_only, is_float32, operand
+from ...._paddle.operators import Operator, has_only, is_float32, key_of, operand
 from .. import operators
 from .graph import Graph
 
@@ -85,10 +85,36 @@ def put_channels_first() -> dict[Hashable, Any]:
     return {op.outputs[0].key: _transpose_around(op) for op in last}
 
 
-def guard_inputs() -> None:
-    """Pass the traced program's inputs through the operator that clears another program's flag."""
-    for value in rewriting.program_inputs():
-        rewriting.interpose(value, operators.INPUT)
+def widen_disputed() -> dict[Hashable, Any]:
+    """Run in float64, which oneDNN lacks, what it defines otherwise than Paddle does.
+
+    Returns the values that stand for those operators' outputs, by the outputs' keys.
+    """
+    found = [op for op in rewriting.all_operators() if _is_disputed(op) and not op.overwrites]
+    return {op.outputs[0].key: rewriting.run_in_float64(op, operand(op, "x")) for op in found}
+
+
+def guard_inputs() -> dict[Hashable, Any]:
+    """Pass the traced program's inputs through the operator that clears another program's flag.
+
+    Returns the values that stand for the inputs, by the inputs' keys.
+    """
+    inputs = rewriting.program_inputs()
+    return {key_of(value): rewriting.interpose(value, operators.INPUT) for value in inputs}
+
+
+def _is_disputed(op: Operator) -> bool:
+    is_average = op.kind in ("pool2d", "pool3d") and op.attributes["pooling_type"] == "avg"
+    is_disputed = op.kind == "round" or (is_average and _has_uneven_edges(op))
+    return is_disputed and is_float32(operand(op, "x"))
+
+
+def _has_uneven_edges(average: Operator) -> bool:
+    """Whether an average counts padding that differs by side, or may have a window of padding."""
+    found, sides = average.attributes, average.attributes["paddings"]
+    if found["exclusive"]:
+        return found["ceil_mode"] and any(sides)
+    return found["ceil_mode"] or found["padding_algorithm"] == "SAME" or len(set(sides)) > 1
 
 
 def _transpose_around(op: Operator) -> Any:
