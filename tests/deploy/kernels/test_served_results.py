@@ -136,7 +136,7 @@ class Branching(nn.Layer):
         lambda: nn.AvgPool2D(3, 2, "SAME", exclusive=False),
         lambda: nn.AvgPool2D(3, 2, [0, 1, 0, 1], exclusive=False),
         lambda: nn.AvgPool2D(3, 2, 1, ceil_mode=True),
-        lambda: nn.MaxPool2D(3, 3, 1, ceil_mode=True),
+        lambda: nn.MaxPool2D(3, 2, 1, ceil_mode=True),
         lambda: nn.AdaptiveAvgPool2D(3),
         Halves,
     ],
