@@ -217,6 +217,7 @@ def test_master_weights_follow_a_load(load, decorate, dtype, tmp_path):
     assert_close(values(master)[kept], values(other.weight)[kept] - 0.01)
 
 
+@needs_views
 def test_master_weights_keep_their_low_bits_through_a_load_of_the_same_values():
     layer = sl.sparsify(half_layer("bfloat16"))
     optimizer = sl.decorate(MasterSGD(parameters=layer.parameters(), multi_precision=True))
