@@ -114,18 +114,18 @@ def test_a_stale_copy_of_the_model_is_not_passed_on(prune, tmp_path):
 
 
 def test_linked_side_files_are_copied_and_other_links_stay_links(prune, tmp_path):
-    source, shared = tmp_path / "source", tmp_path / "shared"
-    shared.mkdir()
-    (shared / "words.txt").write_text("one")
+    source, common = tmp_path / "source", tmp_path / "common"
+    common.mkdir()
+    (common / "words.txt").write_text("one")
     (source / "empty").mkdir()
     (source / "serve.sh").touch(0o755)
-    links = {"tokenizer": "../shared", "keys": "../shared/words.txt", "here": ".", "loop": "loop"}
-    links |= {"gone": "../gone", "../shared/again": ".", "model.pdiparams": "inference.pdiparams"}
+    links = {"tokenizer": "../common", "keys": "../common/words.txt", "here": ".", "loop": "loop"}
+    links |= {"gone": "../gone", "../common/again": ".", "model.pdiparams": "inference.pdiparams"}
     for name, destination in links.items():
         (source / name).symlink_to(destination)
 
     code, _, err = prune("source", "new/target")
-    shutil.rmtree(shared)
+    shutil.rmtree(common)
 
     target = tmp_path / "new" / "target"
     assert (code, sorted(os.listdir(target))) == (0, sorted(os.listdir(source)))
