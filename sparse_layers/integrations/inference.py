@@ -16,11 +16,11 @@ from ..config import BLOCK, final_keywords
 from ..masks.hooks import mask_name
 from ..masks.zeroing import zero_pruned
 from ..methods import as_method
-from ..model.copies import inference_copy
+from ..model.copies import inference_copy, unwrapped
+from ..model.masking import warn_before_saving
 from ..model.plan import make_plan
-from ..model.weights import list_layers
+from ..model.weights import list_layers, list_weights
 from ..pruning import masks_for_plan
-from .runs import warn_if_unfinished
 
 _SLACK = 0.001  # of all values; a global ranking may round another way than in training
 
@@ -29,7 +29,8 @@ _SLACK = 0.001  # of all values; a global ranking may round another way than in 
 def without_masks(owner: object, attribute: str) -> Iterator[None]:
     """Inside the block, the model in an attribute is replaced with a copy that has no masks."""
     model = getattr(owner, attribute)
-    warn_if_unfinished(model)  # and no error: a trainer may export after each epoch
+    # No error short of the target, since a trainer may export after each epoch.
+    warn_before_saving(list_weights(list_layers(unwrapped(model))))
     with inference_copy(model) as plain:
         setattr(owner, attribute, plain)
         try:

@@ -1,6 +1,7 @@
 """Merges and averages that masking would undo, or that would undo masking, are not silent."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -21,6 +22,7 @@ from helpers import (
 from paddle import nn
 
 import sparse_layers as sl
+from sparse_layers.integrations.inference import without_masks
 
 MERGES = {
     "set_value": lambda weight, delta: weight.set_value(weight + delta),
@@ -194,3 +196,15 @@ def test_the_report_fails_a_schedule_that_nothing_drives(schedule, has_idle_opti
 
     assert not sl.report(model).ok
     assert "decorated optimizer" in sl.report(model).layers[0].reason
+
+
+def test_a_trainers_export_warns_of_a_merge_that_it_prunes_again():
+    trainer = SimpleNamespace(model=sl.sparsify(MLP()))
+    weight = trainer.model.parameters()[0]
+    trainer.model(batch())
+    with paddle.no_grad():
+        MERGES["assign"](weight, paddle.ones_like(weight))
+
+    warns = pytest.warns(sl.SparsityWarning, match="do not fit its pattern")
+    with warns, without_masks(trainer, "model"):
+        assert np.mean(trainer.model.parameters()[0].numpy() == 0) == 0.5
