@@ -141,7 +141,7 @@ def prune_layers(model: nn.Layer, request: PruneRequest) -> dict[str, NDArray[An
     plan = plan_for(found.weights, rules, found.skipped, forced)
     plan.spare_frozen([set(found.weights)])
     check_branches(plan)
-    planned = {weight for _, group in plan.groups for weight in group}
+    planned = set(plan.weights())
     by_magnitude = [w for w in found.weights if w in planned and w not in found.functions]
     updates = (
         masks_for_plan(Plan([(pattern, by_magnitude)]), as_method(None)) if by_magnitude else {}

@@ -109,7 +109,7 @@ def compress(
         with inference_copy(model) as dense:
             call(dense, example)
         copy = deep_copy(dense)
-        weights = matching_weights(copy, model, (w for _, group in plan.groups for w in group))
+        weights = matching_weights(copy, model, plan.weights())
         masked = matching_weights(copy, model, (w for w in list_weights(layers) if w.binding))
         judge = Judge(metric, dense, clock.at_most(_FOR_JUDGING * seconds, judged))
         folder = stack.enter_context(files.scratch_folder())

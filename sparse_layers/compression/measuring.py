@@ -76,7 +76,7 @@ def sensitivity(
     plan = make_plan(list_layers(model), pattern, include, exclude, force)
     batches = read_batches(data, model, token_mask)
     with inference_copy(model) as copy, _paddle.without_tf32():
-        planned = [weight for _, group in plan.groups for weight in group]
+        planned = plan.weights()
         originals = dict(zip(matching_weights(copy, model, planned), planned))
         with closing(Clock("sensitivity")) as clock:
             weights, fishers = list(originals), {}

@@ -18,7 +18,7 @@ from .weights import NamedLayer, Weight
 def check_branches(plan: Plan) -> None:
     """Raise ValueError for blocks whose pruned branches an exporter will sum into a denser one."""
     settled = plan.existing | plan.forced
-    new = (weight for _, group in plan.groups for weight in group if weight not in settled)
+    new = (weight for weight in plan.weights() if weight not in settled)
     blocks: dict[nn.Layer, tuple[NamedLayer, str]] = {}
     for use in (use for weight in new for use in weight.uses):
         # The innermost one, since a container's method only calls those of its blocks.
@@ -39,10 +39,9 @@ def check_branches(plan: Plan) -> None:
 
 def warn_if_mostly_dense(plan: Plan) -> None:
     """Warn if most of the values that the user asked to prune, embeddings aside, stay dense."""
-    planned = (weight for _, group in plan.groups for weight in group)
     dense = [w for w in plan.unprunable if not w.binding and not _is_embedding_table(w)]
     dense_size = _size(dense)
-    total = dense_size + _size(w for w in planned if not _is_embedding_table(w))
+    total = dense_size + _size(w for w in plan.weights() if not _is_embedding_table(w))
     if 2 * dense_size > total:
         dense.sort(key=lambda weight: -_size([weight]))
         warn(

@@ -52,19 +52,21 @@ class Plan:
     existing: set[Weight] = field(default_factory=set)
     forced: set[Weight] = field(default_factory=set)
 
+    def weights(self) -> list[Weight]:
+        """Return the weights of all groups, in order."""
+        return [weight for _, group in self.groups for weight in group]
+
     def spare_frozen(self, selections: list[set[Weight]]) -> None:
         """Leave dense the frozen weights that each of their `selections` mixes with trainable ones.
 
         Such weights are a teacher's, or cannot recover from pruning.
         """
-        planned = {weight for _, group in self.groups for weight in group}
+        planned = set(self.weights())
         frozen = {weight for weight in planned if weight.is_frozen()}
         meant = self.forced.union(self.existing, *(s for s in selections if s & planned <= frozen))
         spared = {weight for weight in frozen - meant if not weight.binding}
         self.dense |= dict.fromkeys(spared, "frozen among trainable weights; force= prunes it")
-        self.unprunable += [
-            weight for _, group in self.groups for weight in group if weight in spared
-        ]
+        self.unprunable += [weight for weight in self.weights() if weight in spared]
         groups = (
             (pattern, [w for w in group if w not in spared]) for pattern, group in self.groups
         )
@@ -145,9 +147,8 @@ def plan_for(
 
     if not plan.groups:
         raise ValueError(nothing_to_prune({w: plan.dense[w] for w in weights}))
-    for _, group in plan.groups:
-        for weight in group:
-            _check_prunable(weight)
+    for weight in plan.weights():
+        _check_prunable(weight)
     return plan
 
 

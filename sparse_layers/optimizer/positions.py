@@ -67,7 +67,8 @@ def set_state_dict(
         result = method({key: value for key, value in state.items() if not _is_position_key(key)})
     decorated.handed_out, decorated.waiting = {}, [] if found else saved
     for index, runner in enumerate(runners):
-        runner.resume(*saved[index]) if saved else runner.resume(None)
+        position, tensors = saved[index] if saved else (None, None)
+        runner.resume(position, tensors)
     return result
 
 

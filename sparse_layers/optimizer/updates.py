@@ -57,7 +57,8 @@ class DecoratedOptimizer:
             written = [b for b in map(binding_of, weights.values()) if b and b.was_written]
             for binding in written:
                 binding.was_written = False
-            _update_masters(self.optimizer, weights.values() if written else ())
+            if written:
+                _update_masters(self.optimizer, weights.values())
 
     def mask_master_weights(self) -> None:
         """Mask the optimizer's weights and their master copies, if it keeps master copies."""

@@ -133,12 +133,13 @@ class _Builder:
         No two are merged: the last bit of a result decides what a `floor` or a comparison gives.
         """
         affine = _affine_of(node, self._constants)
-        numbers = [self._constants[key].value for key in node.reads if key in self._constants]
-        is_plain = affine and affine.axis is None and node.operator.kind in ARITHMETIC
-        if not (affine and is_plain and numbers[0].dtype == paddle.float32):
+        if not (affine and affine.axis is None and node.operator.kind in ARITHMETIC):
+            return None
+        number = next(self._constants[key].value for key in node.reads if key in self._constants)
+        if number.dtype != paddle.float32:
             return None
         if node.operator.kind == "divide":
-            return DivideStep((affine.x,), node.writes, numbers[0].item())
+            return DivideStep((affine.x,), node.writes, number.item())
         return ScaleStep((affine.x,), node.writes, affine.scale.item(), affine.shift.item())
 
     def _fold_after(

@@ -80,9 +80,9 @@ def accelerate(
     allowed, layer_limit = max(limit, _LARGEST_OUTPUT_ERROR), limit if int8 else None
     while True:
         fast, choices, error = _converted(model, example, layer_limit, kept, tune)
-        errors = [c.entry.int8_error or 0 for c in choices if c.entry.precision == "int8"]
         if error is None or error <= allowed:
             break
+        errors = [c.entry.int8_error or 0 for c in choices if c.entry.precision == "int8"]
         layer_limit = nextafter(median_high(errors), -1)  # the worse half stays float32
     if int8:
         checking.warn_of_example(as_tensors(example, fast))

@@ -62,11 +62,16 @@ def _load_packed(model: nn.Layer, state: Mapping[str, Any], is_structured: bool)
             "this state does not fit the accelerated model, which was left as it is. Load the "
             "weights into the original model, and call accelerate again:" + listed(faults)
         )
-    for layer, array in arrays.items():
-        if not np.array_equal(array, getattr(layer, PACKED).numpy()):
-            _describe(layer, array)
-            _paddle.replace_memory(getattr(layer, PACKED), paddle.to_tensor(array))
-            Acceleration.remove_from(model)
+    changed = [
+        layer
+        for layer in arrays
+        if not np.array_equal(arrays[layer], getattr(layer, PACKED).numpy())
+    ]
+    if changed:
+        Acceleration.remove_from(model)
+    for layer in changed:
+        _describe(layer, arrays[layer])
+        _paddle.replace_memory(getattr(layer, PACKED), paddle.to_tensor(arrays[layer]))
 
 
 def _describe(layer: nn.Layer, packed: Array) -> None:

@@ -6,7 +6,7 @@ example cannot show what else would read a layer's output on another input.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import paddle
@@ -40,21 +40,23 @@ def fuse(outputs: Any) -> Any:
     # Our operators have no backward pass, and a larger model's other parts may still be trained.
     calls |= {op: dense[op] for op in graph.in_line_with(LAYER) & dense.keys()}
     replaced: dict[Hashable, Any] = {}
-
-    def current(value: Any) -> Any:
-        return replaced.get(key_of(value), value) if is_value(value) else value
-
     for op in filter(calls.__contains__, graph.operators):
         kind, inputs, attributes = calls[op]
-        inputs = {slot: paddle.utils.map_structure(current, v) for slot, v in inputs.items()}
+        inputs = {slot: _substituted(v, replaced) for slot, v in inputs.items()}
         replaced[op.outputs[0].key] = rewriting.replace(op, kind, inputs, attributes)
+    outputs = _substituted(outputs, replaced)
     # In turn, since each may replace what an earlier one put in an output's place.
-    outputs = paddle.utils.map_structure(current, outputs)
     for rewrite in (put_channels_first, widen_disputed, replace_leaky_relus, guard_inputs):
-        replaced = rewrite()
-        outputs = paddle.utils.map_structure(current, outputs)
+        outputs = _substituted(outputs, rewrite())
     # Once for each value, since Paddle saves a value that is returned twice as one output.
-    replaced = {
+    aliases = {
         key_of(v): rewriting.as_output(v) for v in paddle.utils.flatten(outputs) if is_value(v)
     }
-    return paddle.utils.map_structure(current, outputs)
+    return _substituted(outputs, aliases)
+
+
+def _substituted(values: Any, replaced: Mapping[Hashable, Any]) -> Any:
+    """Return the nested `values`, with each replaced one swapped for its replacement."""
+    return paddle.utils.map_structure(
+        lambda value: replaced.get(key_of(value), value) if is_value(value) else value, values
+    )
