@@ -26,13 +26,13 @@ from .compression import compress, distill, sensitivity
 from .config import from_config
 from .deploy import accelerate, export, load, load_kernels, save
 from .deploy.kernels.building import load_kernels_if_built as _load_kernels_if_built
+from .graph.loading import load_program
 from .layers import SparseConv2D, SparseLinear
 from .model.layer_types import register_layer
 from .model.masking import finalize
 from .optimizer import decorate
 from .patterns import NM, Block, Unstructured
 from .permutation import find_permutation, permute_channels
-from .programs.loading import load_program
 from .pruning import sparsify
 from .reporting import Report, report
 from .schedules import SRSTE, Gradual, RigL

@@ -1,8 +1,8 @@
 """Every private Paddle name and version difference that the library relies on.
 
 The names here cover eager mode and tracing. `operators`, `programs`, `rewriting` and `traces` cover
-static graphs, `saved` their files, `custom` custom operators, `parallel` fleet, and `threads` the
-CPU libraries.
+static programs, `saved`, `editing` and `runnable` their files, `custom` custom operators,
+`parallel` fleet, and `threads` the CPU libraries.
 """
 
 from .instances import WeakRegistry, search_heap

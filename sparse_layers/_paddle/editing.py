@@ -91,14 +91,6 @@ def rename_outputs(path: Path, names: Sequence[str]) -> None:
                 _rename(block, old, new)
 
 
-def split_weights(path: Path, folder: Path) -> None:
-    """Write each of a program's tensors into `folder`, as a file with the tensor's name."""
-    program = saved.read(path)
-    tensors = (stored for file in program.files for _, stored in saved.tensors_in(file))
-    for name, stored in zip(sorted(program.tensors), tensors):
-        (folder / name).write_bytes(stored)
-
-
 def _rename(block: Any, old: str, new: str) -> None:
     """Rename a variable of an old-IR block."""
     variable = next(variable for variable in block.vars if variable.name == old)

@@ -8,8 +8,8 @@ from typing import Any
 
 import paddle
 
+from .operators import Unsupported
 from .private import PrivateModule
-from .routines import Unsupported
 
 _legacy_C_ops = PrivateModule("paddle._legacy_C_ops", "running a loaded program")
 _OUTPUT = -1  # for an argument that is a blank tensor, into which the function writes

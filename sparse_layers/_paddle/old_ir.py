@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +11,10 @@ import paddle
 from paddle import static
 
 from .legacy_calls import LegacyCall, legacy_call
-from .operators import framework, pir
+from .operators import Operator, Value, framework, old_ir_name, pir
 from .private import PrivateModule
 from .routines import LIST_PARTS, Routine, core, routine_of
-from .saved import proto, records_keys
+from .saved import old_ir_operator, proto, records_keys, set_attribute, tensor_type
 
 pir_utils = PrivateModule("paddle.pir_utils", "writing a .pdmodel file")
 
@@ -24,7 +24,7 @@ _FEED, _FETCH = 9, 10  # the variable types of the two lists
 
 
 @dataclass(frozen=True)
-class OldOperator:
+class _OldFunction:
     """An old-IR operator, with its translation into PIR.
 
     Attributes:
@@ -92,26 +92,48 @@ def names_written(op: Any) -> list[str]:
     return [name for slot in op.outputs for name in slot.arguments]
 
 
-def old_operator(
-    op: Any, variables: Mapping[str, Any], wanted: Sequence[int], versions: Any
-) -> OldOperator:
-    """Return an `OldOperator` that takes `names_read(op)`, and gives the `wanted` outputs.
+@dataclass(frozen=True)
+class OldRecipe:
+    """A serialised program with one operator alone, and the positions of its outputs to return."""
 
-    `versions` is the `op_version_map` of the operator's program.
+    program: bytes
+    wanted: tuple[int, ...]
 
-    Raises:
-        Unsupported: If Paddle cannot translate the operator, or has no function for it.
-    """
-    program = _alone(op, variables)
-    # Without its version, Paddle takes an operator for an old one, and empties its `values`.
-    program.op_version_map.pair.extend(pair for pair in versions.pair if pair.op_name == op.type)
-    stored, inputs = program.SerializeToString(), len(names_read(op))
-    try:
-        routine, reads = _translated(program, inputs, wanted)
-    except (ValueError, RuntimeError, NotImplementedError, SystemError):
-        call = legacy_call(core.ProgramDesc(stored), wanted)
-        return OldOperator(stored, call, tuple(range(inputs)), tuple(wanted))
-    return OldOperator(stored, routine, reads, tuple(wanted))
+    @classmethod
+    def of(
+        cls, op: Any, variables: Mapping[str, Any], wanted: Sequence[int], versions: Any
+    ) -> OldRecipe:
+        """Take an operator's message. `versions` is the `op_version_map` of its program."""
+        program = _alone(op, variables)
+        # Without its version, Paddle takes an operator for an old one, and empties its `values`.
+        program.op_version_map.pair.extend(p for p in versions.pair if p.op_name == op.type)
+        return cls(program.SerializeToString(), tuple(wanted))
+
+    def function_for(self, op: Operator) -> Callable[..., list[Any]]:
+        program, inputs = proto.ProgramDesc.FromString(self.program), len(op.operands())
+        self._update(program.blocks[0], op)
+        stored = program.SerializeToString()
+        try:
+            routine, reads = _translated(program, inputs, self.wanted)
+        except (ValueError, RuntimeError, NotImplementedError, SystemError):
+            call = legacy_call(core.ProgramDesc(stored), self.wanted)
+            return _OldFunction(stored, call, tuple(range(inputs)), self.wanted)
+        return _OldFunction(stored, routine, reads, self.wanted)
+
+    def _update(self, block: Any, op: Operator) -> None:
+        """Give the block's message the shapes and attributes that `op` has now."""
+        values = {f"in_{position}": value for position, value in enumerate(op.operands())}
+        values |= {f"out_{position}": value for position, value in zip(self.wanted, op.outputs)}
+        for variable in block.vars:
+            if (value := values.get(variable.name)) and value.shape:
+                tensor_type(variable).dims[:] = value.shape
+        original = old_ir_operator(block.ops[0], Value).attributes
+        changed = {name: new for name, new in op.attributes.items() if new != original.get(name)}
+        if "value" in changed:  # `fill_constant` prefers the number as text
+            changed["str_value"] = str(changed["value"])
+        for attribute in block.ops[0].attrs:
+            if (name := old_ir_name(op.kind, attribute.name)) in changed:
+                set_attribute(attribute, changed[name])
 
 
 def _translated(

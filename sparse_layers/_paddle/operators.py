@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from .private import PrivateModule
 
@@ -12,6 +12,7 @@ framework = PrivateModule("paddle.base.framework", "working on static programs")
 pir = PrivateModule("paddle.pir", "working on static programs")
 
 PIR_SOURCES = ("builtin.parameter", "pd_op.data")
+_PIR_WIRING = (*PIR_SOURCES, "builtin.combine")  # a reader of a list has its parts as inputs
 
 _OLD_IR_KINDS = {
     **{f"elementwise_{old}": new for old, new in [("sub", "subtract"), ("mul", "multiply")]},
@@ -25,7 +26,7 @@ _OLD_IR_KINDS = {
     "fill_any_like": "full_like",
     "flatten_contiguous_range": "flatten",
 }
-_OLD_IR_MAIN_OUTPUTS = ("Out", "Y", "Output")
+OLD_IR_MAIN_OUTPUTS = ("Out", "Y", "Output")
 _OLD_IR_ATTRIBUTES = {"dim": "axis", "dropout_implementation": "mode", "ksize": "kernel_size"}
 # The old IR's attributes that PIR takes as inputs, and the operator that makes each a constant.
 _CONSTANT_INPUTS = {"axis": "full_int_array", "kernel_size": "full_int_array", "scale": "full"}
@@ -47,11 +48,26 @@ _NEUTRAL: dict[str, dict[str, object]] = {
 
 @dataclass(frozen=True)
 class Value:
-    """An input or output of an operator. A value read from a file has only a key."""
+    """An input or output of an operator. A size of -1 may be anything."""
 
-    key: Hashable  # the name, for a stored tensor
+    key: Hashable  # the name, for an input or a stored tensor
     shape: tuple[int, ...] = ()
     live: Any = field(default=None, compare=False, repr=False)  # Paddle's own object
+
+
+class Unsupported(ValueError):
+    """Paddle has no function for some operators. The arguments are their kinds."""
+
+
+class Recipe(Protocol):
+    """What its IR needs to run an operator again. It is plain data, and can be pickled."""
+
+    def function_for(self, op: Operator) -> Callable[..., list[Any]]:
+        """Return the function from the operands to the outputs, for `op` as it is now.
+
+        Raises:
+            Unsupported: If Paddle has no function for the operator.
+        """
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +80,10 @@ class Operator:
         outputs: The output values, with the main output first.
         overwrites: Whether the operator may change a value that already exists.
         live: Paddle's own operator object, or None for an operator read from a file.
-        settings: The attributes that bear on the result, unlike notes for training or a device.
+        settings: The attributes that bear on the result, unlike notes for training or a device,
+            and unlike those with a value that changes nothing.
+        body: The operators of its branches or its loop.
+        recipe: How to run the operator, if it was loaded to be run.
     """
 
     kind: str
@@ -74,6 +93,8 @@ class Operator:
     overwrites: bool = False
     live: Any = None
     settings: frozenset[str] = frozenset()
+    body: tuple[Operator, ...] = ()
+    recipe: Recipe | None = None
 
     def keys(self, slot: str) -> list[Hashable]:
         """Return the keys of the values in one input slot, or an empty list if it is unused."""
@@ -84,46 +105,21 @@ class Operator:
         return [value for values in self.inputs.values() for value in values]
 
 
-def operand(op: Operator, slot: str) -> Value:
-    """Return the one value in an input slot."""
-    return op.inputs[slot][0]
+def declaration(kind: str, value: Value, **attributes: Any) -> Operator:
+    """Return the operator by which a reader of files names an input, a stored tensor or an output.
 
-
-def has_only(op: Operator, known: str) -> bool:
-    """Whether each input slot and each setting of `op` is among the words in `known`.
-
-    A rewrite names what it takes into account, and leaves an operator with anything else alone.
+    Args:
+        kind: "feed", "parameter" or "fetch".
     """
-    neutral = _NEUTRAL.get(op.kind, {})
-    idle = {name for name, value in neutral.items() if op.attributes.get(name) == value}
-    return {*op.inputs, *op.settings} <= {*known.split(), *idle}
+    inputs, outputs = ({"x": [value]}, []) if kind == "fetch" else ({}, [value])
+    return Operator(kind, inputs, outputs, attributes)
 
 
-def scale_and_shift(op: Operator) -> tuple[float, float] | None:
-    """Return `(a, b)` if `op` computes `a * x + b` with constant numbers."""
-    found = op.attributes
-    is_plain = op.kind == "scale" and has_only(op, "x scale bias bias_after_scale")
-    if not is_plain or not {"scale", "bias"} <= found.keys():
-        return None
-    return found["scale"], found["bias"] * (1 if found["bias_after_scale"] else found["scale"])
-
-
-def is_frozen_norm(op: Operator) -> bool:
-    """Whether `op` is a batch norm that uses its stored statistics, not the batch's."""
-    slots = "x mean variance scale bias momentumtensor"
-    known = f"{slots} momentum epsilon data_format is_test use_global_stats trainable_statistics"
-    if op.kind != "batch_norm" or not has_only(op, known):
-        return False
-    attributes = op.attributes
-    return attributes["use_global_stats"] or (
-        attributes["is_test"] and not attributes["trainable_statistics"]
-    )
-
-
-def is_inference_dropout(op: Operator) -> bool:
-    """Whether `op` is a dropout that drops nothing. In one mode it still scales its input."""
-    known = "x p dropout_prob mode is_test seed seed_tensor fix_seed"
-    return op.kind == "dropout" and has_only(op, known) and op.attributes["is_test"]
+def flattened(operators: Iterable[Operator]) -> Iterator[Operator]:
+    """Yield each operator, followed by the operators of its branches and loops."""
+    for operator in operators:
+        yield operator
+        yield from flattened(operator.body)
 
 
 def is_value(candidate: object) -> bool:
@@ -162,29 +158,34 @@ def is_float32(value: Value) -> bool:
 
 
 def in_block(block: Any) -> list[Operator]:
-    """Return a block's operators in execution order, without those of nested blocks."""
+    """Return the operators that compute something in a live block, in execution order."""
     if not isinstance(block, framework.Block):
-        return [_from_live_pir(op) for op in block.ops]
+        return [from_live_pir(op) for op in block.ops if op.name() not in _PIR_WIRING]
     seen: set[str] = set()
     return [_from_live_old_ir(op, seen) for op in block.ops]
 
 
-def within(block: Any) -> Iterator[Operator]:
-    """Yield a block's operators, each followed by the operators of its branches and loops."""
-    for operator in in_block(block):
-        yield operator
-        for nested in blocks_of(operator):
-            yield from within(nested)
+def _body_of(op: Any) -> tuple[Operator, ...]:
+    """Return the operators in the branches or the loop of a live operator."""
+    if isinstance(op, framework.Operator):
+        numbers = [op._block_attr_id("sub_block")] if op.has_attr("sub_block") else []
+        numbers += op._blocks_attr_ids("blocks") if op.has_attr("blocks") else []
+        blocks = map(op.block.program.block, numbers)
+    else:
+        blocks = op.blocks()
+    return tuple(operator for block in blocks for operator in in_block(block))
 
 
-def blocks_of(operator: Operator) -> list[Any]:
-    """Return the blocks of a live operator's branches or loop body."""
-    op = operator.live
-    if not isinstance(op, framework.Operator):
-        return list(op.blocks())
-    numbers = [op._block_attr_id("sub_block")] if op.has_attr("sub_block") else []
-    numbers += op._blocks_attr_ids("blocks") if op.has_attr("blocks") else []
-    return list(map(op.block.program.block, numbers))
+def pir_name(name: str) -> str:
+    """Return the name that an attribute of PIR has in an `Operator`."""
+    return _ATTRIBUTES.get(name, name)
+
+
+def old_ir_name(kind: str, name: str) -> str:
+    """Return the name that an old-IR attribute has in an `Operator` of this kind."""
+    if (kind, name) == ("transpose", "axis"):
+        return "perm"
+    return pir_name(_OLD_IR_ATTRIBUTES.get(name, name.lower()))
 
 
 def from_pir(
@@ -196,8 +197,10 @@ def from_pir(
 ) -> Operator:
     """Build an `Operator` from a PIR operator's parts, normalising slot and attribute names."""
     slots = {_SLOTS.get(slot, slot): values for slot, values in inputs.items() if values}
-    attributes = {_ATTRIBUTES.get(name, name): value for name, value in raw_attributes.items()}
-    names = frozenset(_ATTRIBUTES.get(name, name) for name in settings)
+    attributes = {pir_name(name): value for name, value in raw_attributes.items()}
+    neutral = _NEUTRAL.get(kind.rstrip("_"), {})
+    idle = {name for name, value in neutral.items() if attributes.get(name) == value}
+    names = frozenset(map(pir_name, settings)) - idle
     # A trailing underscore marks the in-place form.
     return Operator(kind.rstrip("_"), slots, outputs, attributes, kind.endswith("_"), None, names)
 
@@ -210,7 +213,7 @@ def from_old_ir(
 ) -> Operator:
     """Build an `Operator` from an old-IR operator's parts, translating the names to PIR's."""
     declared, kind = _declared_in_old_ir(kind), _OLD_IR_KINDS.get(kind, kind.removesuffix("_v2"))
-    names = {name: _OLD_IR_ATTRIBUTES.get(name, name.lower()) for name in raw_attributes}
+    names = {name: old_ir_name(kind, name) for name in raw_attributes}
     attributes = {names[name]: value for name, value in raw_attributes.items()}
     neutral = _NEUTRAL.get(kind, ())
     settings = [
@@ -218,11 +221,9 @@ def from_old_ir(
         for name, value in raw_attributes.items()
         if name in declared or name in neutral or _switches_on_fusion(name, value)
     ]
-    if kind == "transpose":
-        attributes["perm"] = attributes["axis"]
     if attributes.get("reduce_all"):
         attributes["axis"] = []
-    slots = sorted(outputs, key=lambda slot: slot not in _OLD_IR_MAIN_OUTPUTS)
+    slots = sorted(outputs, key=lambda slot: slot not in OLD_IR_MAIN_OUTPUTS)
     written = [value for slot in slots for value in outputs[slot]]
     # A norm lists its stored statistics as outputs, unchanged in eval mode.
     read = {value.key for values in inputs.values() for value in values}
@@ -243,7 +244,7 @@ def _declared_in_old_ir(kind: str) -> set[str]:
     return {name for name in own if not name.startswith("op_") and name != "use_cudnn"}
 
 
-def _from_live_pir(op: Any) -> Operator:
+def from_live_pir(op: Any) -> Operator:
     """Convert an operator of an in-memory PIR program to an `Operator`."""
     dialect, _, kind = op.name().partition(".")
     is_plain = dialect in ("pd_op", "custom_op") and not op.num_regions()
@@ -257,7 +258,8 @@ def _from_live_pir(op: Any) -> Operator:
     inputs = {slot: _operand_values(live) for slot, live in slots.items()}
     outputs = [value_of(v) for v in op.results() if v.initialized()]
     found = from_pir(kind, inputs, outputs, raw_attributes, op.get_attr_names() if named else ())
-    return replace(found, overwrites=found.overwrites or bool(op.num_regions()), live=op)
+    overwrites = found.overwrites or bool(op.num_regions())
+    return replace(found, overwrites=overwrites, live=op, body=_body_of(op))
 
 
 def _operand_values(live: Any) -> list[Value]:
@@ -294,4 +296,4 @@ def _from_live_old_ir(op: Any, seen: set[str]) -> Operator:
     seen.update(op.input_arg_names)
     overwrites = op.has_attr("sub_block") or not seen.isdisjoint(op.output_arg_names)
     seen.update(op.output_arg_names)
-    return replace(found, overwrites=overwrites, live=op)
+    return replace(found, overwrites=overwrites, live=op, body=_body_of(op))

@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor, static
 
 from .instances import search_heap
-from .operators import PIR_SOURCES, Operator, framework, pir, within
+from .operators import PIR_SOURCES, Operator, framework, in_block, pir
 from .private import PrivateModule
 from .tensors import alias
 
@@ -47,14 +47,14 @@ def is_trainable(parameter: Any) -> bool:
 
 
 def operators(program: Any) -> list[Operator]:
-    """Return all operators of a program, including nested ones, in execution order."""
+    """Return the operators of a program, with those of any open branch, in execution order."""
     if _is_pir(program):
-        return list(within(program.global_block()))
+        return in_block(program.global_block())
     # A branch that is still being built belongs to no operator yet.
     open_blocks = [open_block(program)]
     while open_blocks[0].parent_idx >= 0:
         open_blocks.insert(0, program.block(open_blocks[0].parent_idx))
-    return [operator for block in open_blocks for operator in within(block)]
+    return [operator for block in open_blocks for operator in in_block(block)]
 
 
 def _is_pir(program: Any) -> bool:

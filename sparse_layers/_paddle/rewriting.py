@@ -1,9 +1,8 @@
-"""Reading and replacing the operators of the program that is being traced, in either IR."""
+"""Replacing the operators of the program that is being traced, in either IR."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ import paddle
 from paddle import static
 
 from . import custom, programs
-from .operators import Operator, Value, framework, in_block, key_of, pir, within
+from .operators import Operator, Value, framework, pir
 from .private import PrivateModule
 
 jit = PrivateModule("paddle.jit.api", "fusing a program as it is saved")
@@ -36,11 +35,6 @@ def allow_hook(keywords: MutableMapping[str, Any]) -> None:
         keywords["output_spec"] = _NoObstacleToHooks(keywords["output_spec"])
 
 
-def all_operators() -> list[Operator]:
-    """Return the operators of the program that is being traced, with those of nested blocks."""
-    return list(within(static.default_main_program().global_block()))
-
-
 def program_inputs() -> list[Any]:
     """Return the inputs of the program that is being traced."""
     block = static.default_main_program().global_block()
@@ -48,21 +42,6 @@ def program_inputs() -> list[Any]:
         return [variable for variable in block.vars.values() if variable.is_data]
     fed = (op.result(0) for op in block.ops if op.name() == "pd_op.data")
     return [value for value in fed if not value.persistable]
-
-
-def open_operators() -> list[Operator]:
-    """Return the operators of the block that is being traced, in order."""
-    return in_block(programs.open_block(static.default_main_program()))
-
-
-def readers() -> Counter[Hashable]:
-    """Count how often each value is read in the program traced so far, including nested blocks."""
-    program = static.default_main_program()
-    if framework.in_pir_mode():
-        results = (value for op in programs.open_block(program).ops for value in op.results())
-        return Counter({key_of(v): len(v.all_used_ops()) for v in results if v.initialized()})
-    operators = (op for block in program.blocks for op in block.ops)
-    return Counter(name for op in operators for name in op.input_arg_names)
 
 
 def replace(

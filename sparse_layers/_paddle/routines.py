@@ -7,13 +7,14 @@ So nothing here depends on what an operator computes.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
 import paddle
 
+from .operators import Operator, Unsupported, pir_name
 from .private import PrivateModule
 from .substitutes import SUBSTITUTES
 
@@ -45,10 +46,6 @@ _LISTS_OF_INTEGERS = {
     *("kernel_size", "shifts", "output_size", "offsets"),
 }
 _HOST_VALUES = 8  # a tensor up to this size that the program makes on the CPU holds sizes or axes
-
-
-class Unsupported(ValueError):
-    """Paddle has no function for an operator. The message is the operator's name."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +106,37 @@ class Routine:
         return [_resolved(output, slots) for output in self.outputs]
 
 
+@dataclass(frozen=True)
+class PirRecipe:
+    """The routine of one PIR operator, and where each of its inputs is among the operands."""
+
+    routine: Routine
+    reads: tuple[int, ...]
+
+    def constants(self) -> dict[str, Any]:
+        """Return the settings that the program does not compute, by their names as attributes."""
+        return {name: value for name, value in self._settings() if not _is_computed(value)}
+
+    def function_for(self, op: Operator) -> Callable[..., list[Any]]:
+        (call,) = self.routine.calls
+        settings = [v if _is_computed(v) else op.attributes[name] for name, v in self._settings()]
+        tensors = call.arguments[: signatures()[call.name][0]]
+        changed = replace(call, arguments=(*tensors, *settings))
+        return replace(self, routine=replace(self.routine, calls=(changed,)))
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        return self.routine(*(operands[position] for position in self.reads))
+
+    def _settings(self) -> list[tuple[str, Any]]:
+        (call,) = self.routine.calls
+        count, names = signatures()[call.name]
+        return list(zip(map(pir_name, names), call.arguments[count:]))
+
+
+def _is_computed(setting: object) -> bool:
+    return isinstance(setting, (_Sizes, _Setting))
+
+
 def routine_of(ops: Sequence[Any], outputs: Sequence[Any]) -> tuple[Routine, list[Any]]:
     """Return a routine that runs live PIR `ops` and gives `outputs`, and the values that it reads.
 
@@ -118,7 +146,6 @@ def routine_of(ops: Sequence[Any], outputs: Sequence[Any]) -> tuple[Routine, lis
     recorder = _Recorder()
     calls = tuple(map(recorder.call_of, ops))
     results = tuple(map(recorder.reference, outputs))
-    inputs = tuple(recorder.slots[value.id] for value in recorder.inputs)
     needed: set[int] = {slot.number for slot in results}
     kept = []
     for call in reversed(calls):  # which drops the constants that became arguments
@@ -126,7 +153,8 @@ def routine_of(ops: Sequence[Any], outputs: Sequence[Any]) -> tuple[Routine, lis
             kept.append(call)
             leaves = paddle.utils.flatten(call.arguments)
             needed.update(leaf.number for leaf in leaves if isinstance(leaf, _Slot))
-    return Routine(tuple(reversed(kept)), inputs, results), recorder.inputs
+    routine = Routine(tuple(reversed(kept)), tuple(recorder.inputs), results)
+    return routine, list(recorder.inputs.values())
 
 
 def has_function(kind: str) -> bool:
@@ -135,11 +163,11 @@ def has_function(kind: str) -> bool:
 
 
 class _Recorder:
-    """Numbers the values of a routine. A value that no earlier call has made is an input."""
+    """Numbers the values of a routine. Each use of a value that no call has made is an input."""
 
     def __init__(self) -> None:
         self.slots: dict[Hashable, int] = {}
-        self.inputs: list[Any] = []
+        self.inputs: dict[int, Any] = {}
 
     def call_of(self, op: Any) -> _Call:
         kind = op.name().partition(".")[2]
@@ -154,7 +182,7 @@ class _Recorder:
             if parameter in operands:
                 rest.append(self._setting(parameter, operands[parameter]))
             elif parameter in attributes:
-                rest.append(_plain(attributes[parameter], op))
+                rest.append(plain(attributes[parameter], op))
             else:
                 raise Unsupported(kind)
         results = tuple(map(self._new_slot, op.results()))
@@ -172,10 +200,11 @@ class _Recorder:
             parts = [part.id for part in source.results()]
             index = source.attrs().get("index", parts.index(value.id))
             return _Slot(self.slots[source.operand_source(0).id], index)
-        if value.id not in self.slots:
-            self._new_slot(value)
-            self.inputs.append(value)
-        return _Slot(self.slots[value.id])
+        if value.id in self.slots:
+            return _Slot(self.slots[value.id])
+        number = -1 - len(self.inputs)
+        self.inputs[number] = value
+        return _Slot(number)
 
     def _setting(self, parameter: str, value: Any) -> Any:
         """Return an attribute that PIR passes as an input; a constant one as a number or list."""
@@ -216,12 +245,12 @@ def signatures() -> dict[str, tuple[int, list[str]]]:
 
 def _function_for(kind: str) -> str | None:
     """Return the function that runs an operator: one that leaves its inputs alone, if any does."""
-    known, plain = signatures(), kind.rstrip("_")
-    is_same = plain in known and (kind not in known or known[kind] == known[plain])
-    return plain if is_same else kind if kind in known else None
+    known, pure = signatures(), kind.rstrip("_")
+    is_same = pure in known and (kind not in known or known[kind] == known[pure])
+    return pure if is_same else kind if kind in known else None
 
 
-def _plain(attribute: Any, op: Any) -> Any:
+def plain(attribute: Any, op: Any) -> Any:
     """Return an attribute in a form that pickles, and that names no device."""
     if isinstance(attribute, core.DataType):
         return _Dtype(None if attribute.name == "UNDEFINED" else attribute.name.lower())

@@ -6,11 +6,8 @@ Paddle's own loaders unpickle a file, need every custom operator, and read only 
 from __future__ import annotations
 
 import json
-import os
-import re
 import struct
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -19,16 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import get_flags
 
-from .operators import Operator, Value, from_old_ir, from_pir
+from .operators import Operator, Value, declaration, from_old_ir, from_pir
 from .private import PrivateModule
 
 proto = PrivateModule("paddle.base.proto.framework_pb2", "reading saved programs")
 
 PIR, OLD_IR, PARAMS, INFO = ".json", ".pdmodel", ".pdiparams", ".pdiparams.info"
-# Before Paddle 2, the files had any names, so they are known by their first bytes.
-_PROGRAM_START = re.compile(rb'\n[\x80-\xff]{0,4}[\0-\x7f]\x08\0\x10|\{\s*"base_code"')
-_TENSOR_START = re.compile(rb"\0{16}.\0{3}\x08", re.DOTALL)
-_OLD_DEFAULT_NAME = "__model__"
 # NumPy dtypes by Paddle's dtype number. bfloat16 and the two float8 types are read as raw bits.
 _DTYPES: dict[int, Any] = {
     0: "?",
@@ -51,99 +44,6 @@ _LARGEST_UNMAPPED = 2**22  # bytes
 # The field that holds an old-IR attribute, by the number of its type.
 _ATTRIBUTE_FIELDS = {0: "i", 1: "f", 2: "s", 3: "ints", 4: "floats", 5: "strings", 6: "b"}
 _ATTRIBUTE_FIELDS |= {7: "bools", 9: "l", 11: "longs", 12: "float64s", 15: "float64"}
-# PIR's inputs have no names. These are the old IR's names, for operators that may read a weight.
-_SLOTS = {
-    "addmm": ("input", "x", "y"),
-    "fc": ("input", "weight"),
-    "linear_v2": ("input", "weight"),
-    "sparse_layers_product": ("x", "packed"),
-    "sparse_layers_layer": ("x", "operands"),
-}
-
-
-@dataclass(frozen=True)
-class Program:
-    """A saved program: its operators in execution order, and its stored tensors by value key.
-
-    Attributes:
-        files: Where the tensors were read from: one file for all, or one for each.
-    """
-
-    operators: list[Operator]
-    tensors: Mapping[str, NDArray[Any]]
-    files: tuple[Path, ...] = ()
-
-    def output_names(self) -> list[str]:
-        """Return the names under which a predictor gives the outputs, in their order."""
-        fetches = (operator for operator in self.operators if operator.kind == "fetch")
-        ordered = sorted(fetches, key=lambda operator: operator.attributes["col"])
-        return [str(op.attributes.get("name") or op.operands()[0].key) for op in ordered]
-
-
-def prefix_of(path: Path) -> Path:
-    """Return `path` without its Paddle suffix: the prefix that a saved program's files share."""
-    ending = next((end for end in (PIR, OLD_IR, PARAMS, INFO) if path.name.endswith(end)), "")
-    return path.with_name(path.name.removesuffix(ending) or path.name)
-
-
-def with_suffix(prefix: Path, suffix: str) -> Path:
-    """Return `prefix` with `suffix` appended to the file name."""
-    # Not `Path.with_suffix`, which would cut "net.v2" short.
-    return prefix.with_name(prefix.name + suffix)
-
-
-def program_file(prefix: Path) -> Path:
-    """Return the `.json` or `.pdmodel` file for `prefix`.
-
-    If both exist, return the newer file, because the saved weights belong to that one.
-    """
-    found = [path for end in (PIR, OLD_IR) if (path := with_suffix(prefix, end)).is_file()]
-    if not found:
-        raise FileNotFoundError(f'found neither "{prefix}{PIR}" nor "{prefix}{OLD_IR}"')
-    return max(found, key=lambda path: path.stat().st_mtime)
-
-
-def first_bytes(path: Path) -> bytes:
-    """Return enough of a file's start to tell its format; nothing if it is no readable file."""
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-        return b""
-    with path.open("rb") as file:
-        return file.read(512)
-
-
-def is_program(path: Path) -> bool:
-    """Whether `path` is the file of a program, by its name or its first bytes."""
-    has_weights = path.suffix == PIR and os.path.isfile(path.with_suffix(PARAMS))
-    is_named = has_weights or path.suffix == OLD_IR or path.name == _OLD_DEFAULT_NAME
-    return os.path.isfile(path) and (is_named or bool(_PROGRAM_START.match(first_bytes(path))))
-
-
-def holds_tensors(path: Path) -> bool:
-    """Whether `path` is a file with the weights of a program, or with one of them."""
-    return bool(_TENSOR_START.match(first_bytes(path)))
-
-
-def programs_in(folder: Path) -> list[Path]:
-    """Return one file for each program in a folder, whatever its formats and the links to it."""
-    found: dict[str, Path] = {}
-    # Archives from macOS hold a "._" file beside each real one.
-    for file in sorted(filter(is_program, folder.glob("[!.]*")), key=lambda f: (f.is_symlink(), f)):
-        chosen = program_file(prefix_of(file)) if file.suffix in (PIR, OLD_IR) else file
-        found.setdefault(os.path.realpath(chosen), chosen)
-    return sorted(found.values())
-
-
-def weights_file(program: Path) -> Path | None:
-    """Return the one file with all of a program's weights, or None if there is no such file."""
-    prefix = prefix_of(program)
-    if (usual := with_suffix(prefix, PARAMS)).is_file():
-        return usual
-    if holds_tensors(paired := prefix.with_name(prefix.name.replace("model", "params"))):
-        return paired
-    if len(programs_in(program.parent)) > 1:
-        return None
-    candidates = list(filter(holds_tensors, program.parent.glob("[!.]*")))
-    return candidates[0] if len(candidates) == 1 else None
 
 
 def records_keys() -> bool:
@@ -151,33 +51,21 @@ def records_keys() -> bool:
     return not get_flags("FLAGS_enable_pir_api")["FLAGS_enable_pir_api"]
 
 
-def read(path: Path) -> Program:
-    """Read a saved program, and its weights from the files beside it.
+def read_operators(path: Path) -> list[Operator]:
+    """Return all operators in a program's file, with a "parameter" for each stored tensor.
+
+    Only a stored tensor's value has a shape. PIR's input slots are named by their positions.
 
     Raises:
-        FileNotFoundError: If the weights are missing.
-        ValueError: If a file is in another format, truncated or damaged, or the two do not match.
+        ValueError: If the file is in another format, truncated or damaged.
     """
     data = path.read_bytes()
     try:
-        operators, shapes = _read_pir(data) if path.suffix == PIR else _read_old_ir(data)
+        return list(_read_pir(data) if path.suffix == PIR else _read_old_ir(data))
     except (ImportError, MemoryError):
         raise
     except Exception as error:
         raise ValueError(f'"{path}" is truncated, or is not a Paddle program: {error!r}') from None
-    if not shapes:
-        return Program(operators, {})
-    files = _files_with(path, shapes)
-    arrays = [array for file in files for array, _ in tensors_in(file)]
-    # The weights file stores no names. Its tensors are in the sorted order of their names.
-    tensors = dict(zip(sorted(shapes), arrays))
-    if len(arrays) != len(shapes) or any(
-        min(shape, default=0) >= 0 and prod(shape) != tensors[name].size
-        for name, shape in shapes.items()
-    ):
-        where = f'"{files[0]}"' if len(files) == 1 else f'a file beside "{path}"'
-        raise ValueError(f"{where} is truncated, or holds the weights of another program")
-    return Program(operators, tensors, files)
 
 
 def tensors_in(file: Path) -> list[tuple[NDArray[Any], memoryview]]:
@@ -192,32 +80,6 @@ def tensors_in(file: Path) -> list[tuple[NDArray[Any], memoryview]]:
         raise
     except Exception as error:
         raise ValueError(f'"{file}" is truncated or damaged: {error}') from None
-
-
-def _files_with(program: Path, names: Collection[str]) -> tuple[Path, ...]:
-    """Return the file with all these tensors, or else each one's own, in the order of the names."""
-    own = {name: program.parent / name for name in sorted(names)}
-    is_inside = all(
-        program.parent in f.parents and ".." not in Path(n).parts for n, f in own.items()
-    )
-    missing = [name for name, file in own.items() if not (is_inside and os.path.isfile(file))]
-    combined = weights_file(program)
-    if combined and combined not in own.values():
-        return (combined,)
-    if not missing:
-        return tuple(own.values())
-    if len(missing) < len(own):
-        raise FileNotFoundError(
-            f'"{program}" has a file for each weight, but "{missing[0]}" is missing'
-        )
-    prefix = prefix_of(program)
-    expected = f"{prefix.name}{PARAMS}" if prefix != program else "__params__ or params"
-    remedy = f"put {expected} beside it"
-    if with_suffix(prefix, ".pdparams").is_file():
-        remedy += (
-            ". The .pdparams file is a state dict for training; export the model for inference"
-        )
-    raise FileNotFoundError(f'the weights of "{program}" are missing; {remedy}')
 
 
 def _read_tensors(data: memoryview) -> Iterator[tuple[NDArray[Any], memoryview]]:
@@ -238,10 +100,9 @@ def _read_tensors(data: memoryview) -> Iterator[tuple[NDArray[Any], memoryview]]
         yield array, data[start:offset]
 
 
-def _read_pir(data: bytes) -> tuple[list[Operator], dict[str, list[int]]]:
-    """Parse a PIR `.json` program into its operators and its stored tensors' shapes by name."""
+def _read_pir(data: bytes) -> Iterator[Operator]:
+    """Parse a PIR `.json` program."""
     names: dict[int, str] = {}
-    operators, shapes = [], {}
     for op in pir_operators(json.loads(data)["program"]):
         kind = op["#"].partition(".")[2]
         if op["#"] == "p":
@@ -251,18 +112,15 @@ def _read_pir(data: bytes) -> tuple[list[Operator], dict[str, list[int]]]:
             extra = {item["N"]: _pir_value(item["AT"]) for item in op.get("OA", ())}
             result = op["O"][0] if op["O"] else {"%": None}
             if kind != "data" or extra.get("persistable") != [True]:
-                default_slots = ("input", "filter") if "conv" in kind else ("x", "y")
-                slots = _SLOTS.get(kind.rstrip("_"), default_slots)
                 keys = (names.get(value["%"], value["%"]) for value in op["I"])
-                inputs = {slot: [Value(key)] for slot, key in zip(slots, keys)}
-                operators.append(from_pir(kind, inputs, [Value(result["%"])], attributes))
+                inputs = {str(position): [Value(key)] for position, key in enumerate(keys)}
+                yield from_pir(kind, inputs, [Value(result["%"])], attributes)
                 continue
             name = str(attributes["name"])
         names[result["%"]] = name
         # Non-persistable tensors, such as a recurrent layer's dropout state, are not saved.
         if "__non_persistable" not in name:
-            shapes[name] = [int(size) for size in result["TT"]["D"][1]]
-    return operators, shapes
+            yield declaration("parameter", Value(name, tuple(map(int, result["TT"]["D"][1]))))
 
 
 def pir_operators(parent: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -279,19 +137,14 @@ def _pir_value(attribute: dict[str, Any]) -> Any:
     return list(map(_pir_value, value)) if attribute["#"] == "0.a_array" else value
 
 
-def _read_old_ir(data: bytes) -> tuple[list[Operator], dict[str, list[int]]]:
-    """Parse an old-IR `.pdmodel` program into its operators and its stored tensors' shapes."""
+def _read_old_ir(data: bytes) -> Iterator[Operator]:
+    """Parse an old-IR `.pdmodel` program."""
     blocks = proto.ProgramDesc.FromString(data).blocks
     if not blocks or not blocks[0].ops:
         raise ValueError("it has no operators")
-    operators = [old_ir_operator(op, Value) for block in blocks for op in block.ops]
-    shapes = {
-        variable.name: list(tensor_type(variable).dims)
-        for block in blocks
-        for variable in block.vars
-        if variable.persistable and is_tensor(variable)
-    }
-    return operators, shapes
+    for variable in filter(is_stored, (variable for block in blocks for variable in block.vars)):
+        yield declaration("parameter", Value(variable.name, tuple(tensor_type(variable).dims)))
+    yield from (old_ir_operator(op, Value) for block in blocks for op in block.ops)
 
 
 def old_ir_operator(op: Any, value: Callable[[str], Value]) -> Operator:
@@ -310,9 +163,17 @@ def old_ir_operator(op: Any, value: Callable[[str], Value]) -> Operator:
     return from_old_ir(op.type, inputs, outputs, attributes)
 
 
-def is_tensor(variable: Any) -> bool:
-    """Whether an old-IR variable's message is that of a plain tensor."""
-    return variable.type.type == _DENSE_TENSOR
+def set_attribute(attribute: Any, value: Any) -> None:
+    """Write a new value into the message of an old-IR attribute."""
+    if isinstance(value, list):
+        getattr(attribute, _ATTRIBUTE_FIELDS[attribute.type])[:] = value
+    else:
+        setattr(attribute, _ATTRIBUTE_FIELDS[attribute.type], value)
+
+
+def is_stored(variable: Any) -> bool:
+    """Whether an old-IR variable's message is that of a stored tensor."""
+    return variable.persistable and variable.type.type == _DENSE_TENSOR
 
 
 def tensor_type(variable: Any) -> Any:

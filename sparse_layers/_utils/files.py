@@ -1,4 +1,4 @@
-"""Writing files atomically, so that a failure leaves the old files intact."""
+"""Paths, and writing files atomically, so that a failure leaves the old files intact."""
 
 from __future__ import annotations
 
@@ -20,6 +20,14 @@ def as_path(path: object) -> Path:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"path must be a string or a Path, got {type(path).__name__}")
     return Path(path).expanduser()
+
+
+def first_bytes(path: Path) -> bytes:
+    """Return enough of a file's start to tell its format; nothing if it is no readable file."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return b""
+    with path.open("rb") as file:
+        return file.read(512)
 
 
 def as_target(path: PathLike) -> Path:

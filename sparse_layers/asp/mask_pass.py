@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 from .._paddle import programs
-from .graph import excluded_in, has_updates, static_parameters
+from .parameters import excluded_in, has_updates, static_parameters
 from .registry import excluded_names, is_mask_key, mask_key
 
 NAME = "sparse_masks"

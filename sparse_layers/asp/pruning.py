@@ -13,7 +13,7 @@ from .._paddle import programs
 from .._utils.arguments import as_keyword, checked_flag, checked_int
 from .algorithms import MaskAlgo
 from .dynamic import prune_layers
-from .graph import excluded_in, program_using
+from .parameters import excluded_in, program_using
 from .registry import excluded_names
 from .request import PruneRequest
 from .static import prune_program

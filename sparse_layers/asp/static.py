@@ -16,7 +16,7 @@ from .._utils.warnings import warn
 from ..masks.update import Candidate, MaskUpdate, compute_masks
 from ..model.plan import nothing_to_prune
 from . import registry
-from .graph import StaticParameter, excluded_in, has_updates, static_parameters
+from .parameters import StaticParameter, excluded_in, has_updates, static_parameters
 from .registry import mask_key
 from .request import PruneRequest, returned_mask, write_pruned
 

@@ -8,8 +8,8 @@ from typing import Any
 from .._utils.arguments import as_keyword
 from ..compression import compress
 from ..compression.judging import NAMES
+from ..graph.loading import load_program
 from ..model.layer_types import has_packed_layers
-from ..programs.loading import load_program
 from ..reporting import plots
 from . import data_files, model_folders
 from .console import announce, parse_number, show

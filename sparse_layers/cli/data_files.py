@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from .._paddle.graphs import Input
 from .._utils import files
 from .._utils.arrays import Array
+from ..graph.graph import Input
 
 Batch = dict[str, Array]
 _BATCH_VALUES = 200_000

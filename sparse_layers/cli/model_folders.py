@@ -17,7 +17,15 @@ from .._utils.interrupts import uninterrupted
 from .._utils.warnings import warn
 from ..deploy.exporting import export
 from ..deploy.kernels.predictors import open_predictor, run_predictor
-from ..programs.files import find_program, records_file
+from ..graph.files import (
+    files_with_tensors,
+    find_program,
+    program_file,
+    records_file,
+    weights_file,
+    with_suffix,
+)
+from ..graph.reading import parse_graph
 from .console import announce
 from .data_files import Batch
 from .side_files import list_side_files
@@ -55,11 +63,11 @@ class Replacement:
         is_enclosed = self.target.is_dir() and not os.access(self.target.parent, os.W_OK)
         self._staged_at = self.target / "model" if is_enclosed else self.target
         files.check_writable(self.target / "model" if self.target.is_dir() else target)
-        stored = saved.read(self.program)
-        self._output_names, self._records = stored.output_names(), records_file(self.program)
-        self._weights = stored.files
-        self._has_file_per_tensor = stored.files != (saved.weights_file(self.program),)
-        own = {self.program, *stored.files, *filter(None, [self._records])}
+        graph = parse_graph(self.program)
+        self._output_names, self._records = graph.output_names, records_file(self.program)
+        self._weights = files_with_tensors(self.program, graph.tensors) if graph.tensors else ()
+        self._has_file_per_tensor = self._weights != (weights_file(self.program),)
+        own = {self.program, *self._weights, *filter(None, [self._records])}
         folder = self.program.parent
         self._side_files = list_side_files(folder, own, self.target, source == folder)
         self._say_what_stays_behind()
@@ -82,7 +90,7 @@ class Replacement:
         with files.staging(self._staged_at) as scratch:
             draft, prefix = scratch / "model", scratch / "export" / "net"
             export(model, prefix, pdmodel=self.program.suffix != saved.PIR)
-            editing.rename_outputs(saved.program_file(prefix), self._output_names)
+            editing.rename_outputs(program_file(prefix), self._output_names)
             outputs = _served(prefix, batches) if batches else []
             draft.mkdir()
             self._side_files.copy_to(draft)
@@ -97,13 +105,13 @@ class Replacement:
 
     def _move_under_source_names(self, prefix: Path, draft: Path) -> None:
         """Move an exported program's files into `draft`, in the source's layout."""
-        program = saved.program_file(prefix)
+        program = program_file(prefix)
         if self._has_file_per_tensor:
-            editing.split_weights(program, draft)
+            _split_weights(program, draft)
         else:
-            saved.with_suffix(prefix, saved.PARAMS).rename(draft / self._weights[0].name)
+            with_suffix(prefix, saved.PARAMS).rename(draft / self._weights[0].name)
         if self._records:
-            saved.with_suffix(prefix, saved.INFO).rename(draft / self._records.name)
+            with_suffix(prefix, saved.INFO).rename(draft / self._records.name)
         program.rename(draft / self.program.name)
 
     def _check_free(self, apart_from: Path | None = None) -> None:
@@ -120,6 +128,14 @@ class Replacement:
             announce(f"not copied from {sides.folder}: {_listed(sides.skipped)}")
         if broken := [name for name in sides.links if not os.path.exists(sides.folder / name)]:
             warn(f"these links lead nowhere, in SOURCE and so in TARGET: {_listed(broken)}")
+
+
+def _split_weights(program: Path, folder: Path) -> None:
+    """Write each of an exported program's tensors into `folder`, as a file with its name."""
+    if names := sorted(parse_graph(program).tensors):
+        (file,) = files_with_tensors(program, names)
+        for name, (_, stored) in zip(names, saved.tensors_in(file)):
+            (folder / name).write_bytes(stored)
 
 
 def _listed(paths: Sequence[Path]) -> str:

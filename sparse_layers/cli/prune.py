@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from .._paddle.graphs import Input
 from .._utils.arguments import as_keyword
 from .._utils.arrays import Array
 from .._utils.warnings import warn
 from ..deploy.kernels import accelerate, load_kernels
 from ..deploy.kernels.checking import output_error
+from ..graph.graph import Input
+from ..graph.loading import load_program
 from ..model.examples import counted, outputs_on
 from ..model.layer_types import has_packed_layers
 from ..patterns import EXISTING, NM, Block, is_existing
-from ..programs.loading import load_program
 from ..pruning import sparsify
 from ..reporting import report
 from . import data_files, model_folders

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._paddle import saved
-from ..programs import foreign
+from ..graph import foreign
+from ..graph.files import holds_tensors, is_program, prefix_of, programs_in
 
 _SETTINGS = (".yml", ".yaml", ".json", ".txt", ".prototxt")
 _PREDICTOR_CACHE = "_opt_cache"
@@ -70,7 +71,7 @@ def list_side_files(
         elif (inside := own_names.get(real) or above.get(real)) is not None:
             found.links[name] = Path(os.path.relpath(root / inside, root / name.parent))
         elif _is_model(path):
-            is_same = is_whole_folder or saved.prefix_of(path) in map(saved.prefix_of, own)
+            is_same = is_whole_folder or prefix_of(path) in map(prefix_of, own)
             (found.stale if is_same else found.skipped).append(name)
         elif not is_whole_folder and (path.suffix not in _SETTINGS or path.is_dir()):
             found.skipped.append(name)
@@ -88,7 +89,7 @@ def list_side_files(
             raise PermissionError(f'"{path}" cannot be read; allow that, or move it elsewhere')
         elif path.is_file():
             found.copied.append(name)
-        elif path.is_dir() and not saved.programs_in(path):
+        elif path.is_dir() and not programs_in(path):
             found.copied.append(name)
             for child in sorted(path.iterdir()):
                 visit(name / child.name, {**above, real: name})
@@ -105,7 +106,7 @@ def _is_model(path: Path) -> bool:
     form = foreign.form_by_name(path)
     is_paddles = path.name.endswith((saved.PARAMS, saved.INFO)) or path.name == _PREDICTOR_CACHE
     is_foreign = form is not None and form.is_model and path.is_file()
-    return is_foreign or is_paddles or saved.is_program(path) or saved.holds_tensors(path)
+    return is_foreign or is_paddles or is_program(path) or holds_tensors(path)
 
 
 def _real(path: Path) -> Path:

@@ -13,14 +13,17 @@ import paddle
 from paddle import nn, static
 
 from .. import _paddle
-from .._paddle import editing, graphs, old_ir, saved, traces
+from .._paddle import editing, old_ir, runnable, saved
 from .._utils import files
 from .._utils.arguments import checked_flag
 from .._utils.copying import deep_copy
+from ..graph.files import prefix_of, program_file, with_suffix
+from ..graph.graph import Graph
+from ..graph.layers.loaded import LoadedProgram
+from ..graph.reading import load_graph, parse_graph, trace_graph
 from ..model.copies import inference_copy
 from ..model.layer_types import FROM_JIT_LOAD, PACKED, has_packed_layers
 from ..model.weights import list_layers
-from ..programs.loaded import LoadedProgram
 from . import onnx_models
 from .input_specs import bind_specs, named
 
@@ -64,7 +67,7 @@ def export(
     pdmodel = checked_flag(pdmodel, "pdmodel")
     target = files.as_target(path)
     as_onnx = target.suffix.lower() == ".onnx"
-    prefix = saved.prefix_of(target)
+    prefix = prefix_of(target)
     if as_onnx and has_packed_layers(model):
         raise ValueError(
             "a copy from accelerate needs its kernels, which ONNX does not have; export it as a "
@@ -82,7 +85,7 @@ def export(
             stack.enter_context(old_ir.tracing_old_ir())
         _rename_to_state_keys(plain, all_tensors=as_onnx or is_loaded)
         layer, specs = bind_specs(plain, input_spec)
-        weights_file = target if as_onnx else saved.with_suffix(prefix, saved.PARAMS)
+        weights_file = target if as_onnx else with_suffix(prefix, saved.PARAMS)
         folder = stack.enter_context(files.staging(weights_file))
         draft = folder / "net"
         _save_program(layer, draft, specs)
@@ -90,7 +93,16 @@ def export(
             files.publish({onnx_models.convert(draft): target})
         else:
             suffixes = {file: file.name.removeprefix(draft.name) for file in folder.iterdir()}
-            files.publish({file: saved.with_suffix(prefix, end) for file, end in suffixes.items()})
+            files.publish({file: with_suffix(prefix, end) for file, end in suffixes.items()})
+
+
+def graph_of(model: nn.Layer, input_spec: Sequence[Any] | Mapping[str, Any] | None = None) -> Graph:
+    """Return the graph that `export` would save for a model, which can be rewritten and run."""
+    with files.scratch_folder() as folder:
+        export(model, folder / "net", input_spec)
+        graph = load_graph(program_file(folder / "net"))
+        # Copies, since a large file's arrays are mapped from the disk.
+        return graph.rewritten(tensors={key: a.copy() for key, a in graph.tensors.items()})
 
 
 def _rename_to_state_keys(model: nn.Layer, all_tensors: bool) -> None:
@@ -118,17 +130,17 @@ def _save_program(model: nn.Layer, prefix: Path, specs: list[Any]) -> None:
     except Exception as error:
         half = any(p.dtype == paddle.float16 and p.place.is_cpu_place() for p in model.parameters())
         cause = "a float16 model on the CPU; export float32" if half else "it with this input_spec"
-        if saved.records_keys() and graphs.reads_pir():
+        if saved.records_keys() and runnable.reads_pir():
             cause += ". Paddle 3 can trace only some of its functions into a .pdmodel"
         raise ValueError(
             f"Paddle could not trace {cause}.\n{type(error).__name__}: {str(error).strip()}"
         ) from error
     # Paddle's writers do not notice a full disk, and may stop between two tensors.
     try:
-        file = saved.program_file(prefix)
+        file = program_file(prefix)
         editing.drop_origins(file)
         editing.narrow_floats(file, for_onnx_only=False)
-        saved.read(file)
+        parse_graph(file)
     except (ValueError, FileNotFoundError) as error:
         raise OSError("the program was not written whole; is the disk full?") from error
 
@@ -144,10 +156,9 @@ def _save_without_unused_inputs(model: nn.Layer, prefix: Path, specs: list[Any])
         specs = list(map(named, specs, names))
         given = [s.name for s in paddle.utils.flatten(specs) if isinstance(s, static.InputSpec)]
         spare = _paddle.untraced_copy(model, deep_copy)
-        used = traces.values_needed(traces.trace(spare, tuple(specs), {}))
-        if used.issuperset(given):
+        kept = list(filter(trace_graph(spare, tuple(specs), {}).pruned().reads, given))
+        if kept == given:
             raise
-        kept = [name for name in given if name in used]
         # `jit.save` takes that list only for a model that has been converted already.
         model = paddle.jit.to_static(model, input_spec=specs, full_graph=True)
         paddle.jit.save(model, str(prefix), input_spec=specs, input_names_after_prune=kept)

@@ -13,6 +13,7 @@ import numpy as np
 
 from .._paddle import editing, saved
 from .._utils.extras import imported, require
+from ..graph.files import program_file, with_suffix
 
 _OPSET = 17  # the first with LayerNormalization; TensorRT reads it from 8.6 on
 # paddle2onnx runs in a subprocess, because it aborts on some programs. Its optimiser is off,
@@ -33,11 +34,11 @@ def check_installed() -> None:
 
 def convert(prefix: Path) -> Path:
     """Convert the saved program at `prefix` to an ONNX file beside it, and return that path."""
-    onnx, result = imported("onnx", "onnx"), saved.with_suffix(prefix, ".onnx")
-    sources = saved.program_file(prefix), saved.with_suffix(prefix, saved.PARAMS)
+    onnx, result = imported("onnx", "onnx"), with_suffix(prefix, ".onnx")
+    sources = program_file(prefix), with_suffix(prefix, saved.PARAMS)
     if sources[1].exists() and sources[1].stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
         raise ValueError("one ONNX file holds at most 2 GB; export a saved program instead")
-    operators = saved.read(sources[0]).operators
+    operators = saved.read_operators(sources[0])
     for operator in operators:
         order = operator.attributes.get("data_format")
         if operator.kind == "batch_norm" and order in ("NHWC", "NDHWC"):

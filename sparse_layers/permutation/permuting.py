@@ -11,11 +11,13 @@ import paddle
 from paddle import Tensor, nn
 
 from .. import _paddle
-from .._paddle.traces import Trace, trace
 from .._utils.arguments import checked_int
 from .._utils.arrays import Array
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import widened
+from ..channels.groups import Axis, ChannelGroups
+from ..graph.graph import Graph
+from ..graph.reading import trace_graph
 from ..model.copies import inference_copy, matching_weights, unwrapped
 from ..model.examples import arguments_of, as_tensors, largest, outputs_on
 from ..model.inputs import InputMoments, measure_inputs
@@ -23,7 +25,6 @@ from ..model.layer_types import REORDERINGS
 from ..model.plan import Patterns, make_plan
 from ..model.weights import Weight, list_layers, list_weights
 from ..patterns import NM, Block
-from .graph import Axis, ChannelGraph
 from .optimizer_state import optimizers_to_reorder, reorder_with_state
 from .search import find_permutation, kept_sum, permutable
 from .summary import LayerGain, Summary
@@ -83,7 +84,7 @@ def permute_channels(
         raise ValueError("the model gives NaN on the example, so its outputs cannot be checked")
     tensors = _paddle.tensors_of(model)
     optimizers = optimizers_to_reorder(tensors)
-    channel_sets = _channels_of(model, _trace_channel_graph(model, example), list(patterns))
+    channel_sets = _channels_of(model, _trace_groups(model, example), list(patterns))
     spreads = _input_spreads(
         model, example, [w for w in patterns if isinstance(patterns[w], Block)]
     )
@@ -151,18 +152,18 @@ def _outputs_after_reordering(
         return outputs_on(copied, example)
 
 
-def _trace_in_mode(model: nn.Layer, example: Any, names: list[str], training: bool) -> Trace:
+def _trace_in_mode(model: nn.Layer, example: Any, names: list[str], training: bool) -> Graph:
     """Trace a copy of the model, whose parameters and buffers get these names."""
     with inference_copy(model) as copied:
         if training:
             copied.train()
         for name, tensor in zip(names, _paddle.tensors_of(copied)):
             tensor.name = name
-        return trace(copied, *arguments_of(as_tensors(example, copied)))
+        return trace_graph(copied, *arguments_of(as_tensors(example, copied)))
 
 
-def _trace_channel_graph(model: nn.Layer, example: Any) -> ChannelGraph:
-    """Trace copies of the model in eval and train mode, and return their channel graph.
+def _trace_groups(model: nn.Layer, example: Any) -> ChannelGroups:
+    """Trace copies of the model in eval and train mode, and return their groups of channels.
 
     A model that is in eval mode need not trace in train mode.
     """
@@ -184,7 +185,7 @@ def _trace_channel_graph(model: nn.Layer, example: Any) -> ChannelGraph:
                     "could change how it trains. Give an example that train mode takes, or call "
                     f"model.eval() to check the order for inference alone.\n{problem}"
                 ) from error
-    return ChannelGraph(traces, set(names))
+    return ChannelGroups(traces, set(names))
 
 
 def _traced_name(number: int) -> str:
@@ -192,29 +193,29 @@ def _traced_name(number: int) -> str:
     return f"stored_{number}"
 
 
-def _channels_of(model: nn.Layer, graph: ChannelGraph, weights: list[Weight]) -> list[_Channels]:
+def _channels_of(model: nn.Layer, groups: ChannelGroups, weights: list[Weight]) -> list[_Channels]:
     """Return the sets of tied axes that `weights` reduce over, with any reason not to reorder."""
     tensors = _paddle.tensors_of(model)
     numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
     channel_sets: dict[Axis, _Channels] = defaultdict(_Channels)
     for number, tensor in enumerate(tensors):
         for axis in range(len(tensor.shape)):
-            channel_sets[graph.root((_traced_name(number), axis))].axes.append((number, axis))
+            channel_sets[groups.root((_traced_name(number), axis))].axes.append((number, axis))
     # A tensor that the example did not use may use any channels of its width, even flattened.
     unused = [
         (k, t)
         for k, t in model.state_dict().items()
-        if _traced_name(numbers.get(id(t), -1)) not in graph.used
+        if _traced_name(numbers.get(id(t), -1)) not in groups.used
     ]
     for weight in weights:
         layout, name = weight.main_use.layout, _traced_name(numbers[id(weight.tensor)])
         assert layout is not None
-        root = graph.root((name, layout.reduction_axis))
+        root = groups.root((name, layout.reduction_axis))
         channels, width = channel_sets[root], layout.shape[layout.reduction_axis]
         suspects = [key for key, t in unused if any(size % width == 0 for size in t.shape)]
         channels.readers.append(weight)
-        channels.reason = channels.reason or graph.why_pinned(root)
-        if name not in graph.used:
+        channels.reason = channels.reason or groups.why_pinned(root)
+        if name not in groups.used:
             channels.reason = "it did not run on the example"
         elif not channels.reason and suspects:
             channels.reason = f"{suspects[0]} did not run on the example, and may use them"

@@ -12,8 +12,8 @@ from paddle.static import InputSpec
 from program_helpers import assert_same, called, exported, predictor, served
 
 import sparse_layers as sl
-from sparse_layers._paddle.graphs import Input
 from sparse_layers.cli import data_files, main
+from sparse_layers.graph.graph import Input
 
 pytestmark = pytest.mark.filterwarnings("always::sparse_layers.SparsityWarning")
 IMAGES = noise(10, 3, 8, 8)

@@ -21,7 +21,8 @@ from paddle import nn
 from paddle.nn import functional as F
 
 import sparse_layers as sl
-from sparse_layers.permutation import rules, search
+from sparse_layers.graph.meanings import MEANINGS, Family, Meaning
+from sparse_layers.permutation import search
 
 
 @pytest.fixture(autouse=True)
@@ -219,9 +220,7 @@ def test_channels_are_followed_or_left_alone_with_the_reason(build, reason):
 
 def test_a_rule_that_is_wrong_is_caught_on_the_example(monkeypatch):
     model = nn.Sequential(nn.Linear(8, 16), Summing(), nn.Linear(16, 8))
-    monkeypatch.setitem(
-        rules._RULES, "cumsum", lambda s: rules._broadcast(s.outputs[0], s.inputs["x"])
-    )
+    monkeypatch.setitem(MEANINGS, "cumsum", Meaning(Family.ELEMENTWISE))
     before = snapshot(model)
 
     with pytest.raises(RuntimeError, match="nothing was changed"):

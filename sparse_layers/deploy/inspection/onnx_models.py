@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..._paddle.operators import Operator, Value
-from ..._paddle.saved import Program
 from ..._utils.arrays import Array, dtype_of, float8
 from ..._utils.extras import imported
+from ...graph.graph import Graph
 from ..onnx_models import attributes_of, fold_constants, graphs_in
 from .programs import stored_weights
 from .stored import StoredWeight
@@ -58,7 +58,8 @@ def read_onnx(path: Path) -> list[StoredWeight]:
     fold_constants(model.graph)
     graphs = list(graphs_in(model.graph))
     nodes = [node for graph in graphs for node in graph.node]
-    return stored_weights(Program(list(map(_to_operator, nodes)), _Weights(graphs, nodes)), {})
+    operators = list(map(_to_operator, nodes))
+    return stored_weights(Graph(operators, tensors=_Weights(graphs, nodes)), {})
 
 
 class _Weights(Mapping[str, Array]):

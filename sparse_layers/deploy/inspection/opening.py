@@ -5,9 +5,16 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ..._paddle import saved
-from ...programs import foreign
-from ...programs.files import check_not_foreign, program_at
+from ...graph import foreign
+from ...graph.files import (
+    check_not_foreign,
+    holds_tensors,
+    prefix_of,
+    program_at,
+    program_file,
+    programs_in,
+    weights_file,
+)
 from .. import packed_format
 from .checkpoints import read_packed
 from .onnx_models import read_onnx
@@ -38,7 +45,7 @@ def read_weights(path: Path, outputs_first: bool | None = None) -> tuple[str, li
         raise
     except Exception as error:
         # A damaged file can make a reader raise any exception. Keep those that name a file.
-        if f'"{saved.prefix_of(file)}' in str(error) or f'"{file.parent}{os.sep}' in str(error):
+        if f'"{prefix_of(file)}' in str(error) or f'"{file.parent}{os.sep}' in str(error):
             raise
         raise ValueError(f'"{file}" is damaged: {error}') from None
 
@@ -48,7 +55,7 @@ def _main_file(path: Path) -> Path:
     if path.is_file():
         return path
     try:
-        return saved.program_file(path)
+        return program_file(path)
     except (FileNotFoundError, ValueError):
         if not path.is_dir():
             raise FileNotFoundError(f'"{path}" does not exist, or is no regular file') from None
@@ -57,7 +64,7 @@ def _main_file(path: Path) -> Path:
     shards = {shard for index in models for shard in shards_in(index)}
     endings = (".onnx", ".safetensors", ".pdparams")
     models += [file for file in files if file.name.endswith(endings) and file not in shards]
-    models += [saved.weights_file(file) or file for file in saved.programs_in(path)]
+    models += [weights_file(file) or file for file in programs_in(path)]
     if len(models) != 1:
         names = ", ".join(sorted(file.name for file in models))
         found = f"several models ({names})" if models else "no model"
@@ -83,7 +90,7 @@ def _read(file: Path, outputs_first: bool | None) -> tuple[str, list[StoredWeigh
         return "state dict", read_state_dict([file], outputs_first)
     if file.suffix.lower() == ".onnx":
         return "ONNX model", read_onnx(file)
-    if saved.holds_tensors(file):
+    if holds_tensors(file):
         raise FileNotFoundError(f'"{file}" holds weights, but their program is not beside them')
     if explanation := foreign.explanation(file):
         raise ValueError(explanation)

@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..._paddle import saved
 from ..._utils.arrays import Array, dtype_of, is_quantised, is_weight, support_of
+from ...graph.files import records_beside
+from ...graph.graph import Graph
+from ...graph.reading import parse_graph
+from ...graph.weights import weights_of
 from ...model.layer_types import why_convolution_dense
 from ...patterns.layout import Layout
-from ...programs.files import records_beside
-from ...programs.weights import weights_of
 from ..kernels import packing
 from .stored import StoredWeight
 
@@ -20,14 +21,14 @@ def read_saved(path: Path) -> list[StoredWeight]:
     """Return the weights of a saved Paddle program."""
     records = records_beside(path)
     keys = {name: str(record.get("structured_name", name)) for name, record in records.items()}
-    return stored_weights(saved.read(path), keys)
+    return stored_weights(parse_graph(path), keys)
 
 
-def stored_weights(program: saved.Program, keys: dict[str, str]) -> list[StoredWeight]:
+def stored_weights(graph: Graph, keys: dict[str, str]) -> list[StoredWeight]:
     """List a program's weights in order of use. `keys` maps their names to state-dict keys."""
-    tensors, found = program.tensors, []
-    weights = weights_of(program.operators, {k: v.shape for k, v in tensors.items()}, tensors)
-    read = (value.key for operator in program.operators for value in operator.operands())
+    tensors, found = graph.tensors, []
+    weights = weights_of(graph, {name: array.shape for name, array in tensors.items()})
+    read = (value.key for operator in graph.operators for value in operator.operands())
     for name in dict.fromkeys(
         [*(k for k in read if isinstance(k, str) and k in weights), *weights]
     ):

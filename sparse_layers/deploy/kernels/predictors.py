@@ -17,6 +17,7 @@ import paddle
 
 from ..._paddle import saved
 from ..._utils.arrays import Array
+from ...graph.files import program_file, with_suffix
 from .building import load_kernels
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 15
@@ -50,7 +51,7 @@ def main() -> None:
 
 def open_predictor(prefix: Path, onednn: bool) -> Any:
     """Return Paddle's predictor for a saved program, with the thread count of eager mode."""
-    files = saved.program_file(prefix), saved.with_suffix(prefix, saved.PARAMS)
+    files = program_file(prefix), with_suffix(prefix, saved.PARAMS)
     config = paddle.inference.Config(*map(str, files))
     config.disable_glog_info()
     config.set_cpu_math_library_num_threads(int(os.environ.get("OMP_NUM_THREADS") or 1))

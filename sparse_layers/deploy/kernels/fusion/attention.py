@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from ...._paddle.operators import Operator, Value, is_float32, operand
+from ...._paddle.operators import Operator, Value, is_float32
+from ....graph.graph import Graph
+from ....graph.meanings import operand
 from .. import operators
-from .graph import Graph, is_identity_dropout, other_operand
+from .matching import is_identity_dropout, other_operand, scaling_of
 
 _IN_ORDER = [0, 1, 2, 3]
 
@@ -93,7 +95,7 @@ class _Match:
     def _take_scale(self, value: Value) -> Operator | None:
         """Take in and return the operator that gives `value`, if it multiplies by a number."""
         op = self.graph.only_writer(value, "scale", "divide")
-        numbers = op and self.graph.scale_and_shift(op)
+        numbers = op and scaling_of(op, self.graph)
         if not op or not numbers or numbers[1]:
             return None
         self.scale *= numbers[0]

@@ -13,26 +13,20 @@ import paddle
 from paddle import nn
 
 from ...._paddle import rewriting
-from ...._paddle.operators import Operator, has_only, is_float32, key_of, operand
+from ...._paddle.operators import Operator, is_float32, key_of
+from ....graph.graph import Graph
+from ....graph.meanings import Family, channel_axis, family_of, is_known, main_input, operand
 from .. import operators
-from .graph import Graph
 
-# These read their format only to find the channels of their first input and their main output.
+# These and the convolutions read their format only to find the channels of their first input and
+# their main output.
 _WITH_FORMAT = {
     *(f"{kind}_interp" for kind in ("linear", "bilinear", "trilinear", "bicubic", "nearest")),
-    *(
-        f"{kind}{end}"
-        for kind in ("conv2d", "conv3d", "depthwise_conv2d")
-        for end in ("", "_transpose")
-    ),
     *("pool2d", "pool3d", "lp_pool2d", "batch_norm", "sync_batch_norm", "group_norm", "lrn"),
     *("pad3d", "prelu", "affine_channel", "interp_antialias", "temporal_shift"),
     *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
 }
-_KNOWN_IN_RESIZING = (
-    "x out_size outsize size_tensor sizetensor scale_tensor scale data_format out_d out_h out_w "
-    "interp_method align_corners align_mode"
-)
+_RESIZING = ("nearest_interp", "bilinear_interp")
 
 
 def replace_resizing(graph: Graph) -> dict[Operator, operators.Call]:
@@ -42,11 +36,9 @@ def replace_resizing(graph: Graph) -> dict[Operator, operators.Call]:
     """
     calls = {}
     for op in graph.operators:
-        is_known = op.kind in ("nearest_interp", "bilinear_interp") and has_only(
-            op, _KNOWN_IN_RESIZING
-        )
+        is_float = op.kind in _RESIZING and is_float32(operand(op, "x"))
         # The oldest form of the operator has a single factor, and other rules.
-        if is_known and isinstance(op.attributes["scale"], list) and is_float32(operand(op, "x")):
+        if is_float and isinstance(op.attributes["scale"], list):
             slots = {slot.replace("_", ""): [v.live for v in op.inputs[slot]] for slot in op.inputs}
             (x,), (size,) = slots["x"], slots.get("outsize", [None])
             (scale,) = slots.get("scaletensor") or slots.get("scale", [None])
@@ -54,20 +46,16 @@ def replace_resizing(graph: Graph) -> dict[Operator, operators.Call]:
     return calls
 
 
-def replace_leaky_relus() -> dict[Hashable, Any]:
+def replace_leaky_relus(graph: Graph) -> dict[Hashable, Any]:
     """Write each leaky ReLU after one of Paddle's operators as a PReLU, and return those by key.
 
     Paddle 3.3 crashes as it fuses a leaky ReLU into a oneDNN operator. The old IR does not.
     """
     replaced = {}
-    for op in rewriting.all_operators():
+    for op in graph.all_operators:
         if op.kind == "leaky_relu" and "negative_slope" in op.attributes and not op.overwrites:
             x = operand(op, "x")
-            if (
-                is_float32(x)
-                and has_only(op, "x negative_slope")
-                and not rewriting.is_custom(x.live)
-            ):
+            if is_known(op) and is_float32(x) and not rewriting.is_custom(x.live):
                 with rewriting.inserting_before(op.live):
                     slope = paddle.full([1], op.attributes["negative_slope"], "float32")
                     replaced[op.outputs[0].key] = output = nn.functional.prelu(x.live, slope)
@@ -75,22 +63,21 @@ def replace_leaky_relus() -> dict[Hashable, Any]:
     return replaced
 
 
-def put_channels_first() -> dict[Hashable, Any]:
+def put_channels_first(graph: Graph) -> dict[Hashable, Any]:
     """Run each channels-last operator of the traced program channels-first, between transposes.
 
     Returns the values that stand for those operators' outputs, by the outputs' keys.
     """
-    found = (op for op in rewriting.all_operators() if op.kind in _WITH_FORMAT)
-    last = [op for op in found if op.attributes["data_format"].endswith("C")]
+    last = [op for op in graph.all_operators if _has_format(op) and channel_axis(op) == -1]
     return {op.outputs[0].key: _transpose_around(op) for op in last}
 
 
-def widen_disputed() -> dict[Hashable, Any]:
+def widen_disputed(graph: Graph) -> dict[Hashable, Any]:
     """Run in float64, which oneDNN lacks, what it defines otherwise than Paddle does.
 
     Returns the values that stand for those operators' outputs, by the outputs' keys.
     """
-    found = [op for op in rewriting.all_operators() if _is_disputed(op) and not op.overwrites]
+    found = [op for op in graph.all_operators if _is_disputed(op) and not op.overwrites]
     return {op.outputs[0].key: rewriting.run_in_float64(op, operand(op, "x")) for op in found}
 
 
@@ -101,6 +88,10 @@ def guard_inputs() -> dict[Hashable, Any]:
     """
     inputs = rewriting.program_inputs()
     return {key_of(value): rewriting.interpose(value, operators.INPUT) for value in inputs}
+
+
+def _has_format(op: Operator) -> bool:
+    return op.kind in _WITH_FORMAT or family_of(op) is Family.CONVOLUTION
 
 
 def _is_disputed(op: Operator) -> bool:
@@ -118,7 +109,7 @@ def _has_uneven_edges(average: Operator) -> bool:
 
 
 def _transpose_around(op: Operator) -> Any:
-    x = operand(op, "input" if "input" in op.inputs else "x")
+    x = main_input(op)
     old, last = op.attributes["data_format"], len(x.shape) - 1
     order = [0, last, *range(1, last)] if last > 1 else list(range(last + 1))
     return rewriting.run_transposed(op, x, order, f"NC{old[1:-1]}")

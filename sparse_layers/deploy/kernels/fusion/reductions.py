@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Container
 from itertools import permutations
 
-from ...._paddle.operators import Operator, Value, is_float32, operand
+from ...._paddle.operators import Operator, Value, is_float32
+from ....graph.graph import Graph
+from ....graph.meanings import main_input, operand
 from .. import operators
-from .graph import Graph
 
 _KINDS = ("pool2d", "layer_norm", "softmax", "multiply")
 _SQUEEZES = (operators.LAYER, "pool2d", "relu", "swish", "silu", "sigmoid", "hardsigmoid")
@@ -50,7 +51,7 @@ def _gate(op: Operator, graph: Graph) -> operators.Call | None:
         # Only the factors' origin shows that the two have the same number of images.
         step = graph.writer(factors)
         while step and step.kind in _SQUEEZES:
-            source = operand(step, "x" if "x" in step.inputs else "0")
+            source = main_input(step)
             if source.key == x.key:
                 return operators.gate(x.live, factors.live)
             step = graph.writer(source)

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from enum import IntEnum
 from math import prod
 
-from ...._paddle.operators import Operator, Value, is_frozen_norm, operand
+from ...._paddle.operators import Operator, Value
+from ....graph.graph import Graph
+from ....graph.meanings import channel_axis, is_frozen_norm, main_input, operand, writes_in_place
 from .. import operators
-from .graph import Graph, is_identity_dropout, other_operand, writes_in_place
+from .matching import is_identity_dropout, other_operand, scaling_of
 
 _ACTIVATIONS = {name: name for name in ("relu", "relu6", "hardswish", "silu", "gelu", "sigmoid")}
 _ACTIVATIONS["swish"] = "silu"
@@ -41,7 +43,7 @@ class _Chain:
         return cls(graph, op, op, list(op.inputs[slot]), steps, numbers)
 
     def call(self) -> operators.Call:
-        x = operand(self.product, "x" if "x" in self.product.inputs else "0")
+        x = main_input(self.product)
         operands = [value.live for value in self.operands]
         return operators.layer(x.live, operands, self.product.attributes, self.steps, self.numbers)
 
@@ -70,7 +72,7 @@ class _Chain:
         other = other_operand(op, output) if op.kind in ("add", "multiply") else None
         if other and self._is_per_channel(other):
             self._append(op.kind, other)
-        elif (numbers := self.graph.scale_and_shift(op)) and op.keys("x") == [output.key]:
+        elif (numbers := scaling_of(op, self.graph)) and op.keys("x") == [output.key]:
             self._append("scale")
             self.numbers += numbers
         elif is_frozen_norm(op) and self._normalizes_channels(op):
@@ -110,7 +112,7 @@ class _Chain:
     def _normalizes_channels(self, norm: Operator) -> bool:
         """Whether `norm` normalises the chain's output along its channel axis."""
         output = self.last.outputs[0]
-        last = norm.attributes["data_format"].endswith("C")
+        last = channel_axis(norm) == -1
         same_axis = last == self.product.attributes["channels_last"] or len(output.shape) == 2
         return same_axis and norm.keys("x") == [output.key]
 

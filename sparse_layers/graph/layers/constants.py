@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from .. import _paddle
-from .._paddle import graphs
-from .._utils.arrays import Array
-from .._utils.tensors import FLOAT_DTYPES
+from ... import _paddle
+from ..._paddle.operators import Unsupported
+from ..._utils.tensors import FLOAT_DTYPES
+from ..graph import Graph
+from .calls import function_for
 
 _RANDOM = re.compile(
     "rand|uniform|gauss|bernoulli|nomial|poisson|exponential|dirichlet|gumbel|gamma$|sampling"
@@ -52,18 +52,32 @@ class Constant:
     role_is_known: bool = True
 
 
-def stored_constants(
-    graph: graphs.Graph, arrays: Mapping[str, Array], records: Mapping[str, Mapping[str, Any]]
-) -> dict[Hashable, Constant]:
-    """Return a constant for each stored tensor. `records` is what `jit.save` noted of them."""
+def constants_of(graph: Graph) -> dict[Hashable, Constant]:
+    """Return the stored tensors, and the results of each operator that reads only constants."""
+    constants = _stored_constants(graph)
+    for op in graph.operators:
+        keys = [value.key for value in op.operands()]
+        if not all(key in constants for key in keys) or _RANDOM.search(op.kind):
+            continue
+        try:
+            function = function_for(op)
+        except Unsupported:
+            continue
+        with paddle.no_grad():
+            results = function(*(constants[key].value for key in keys))
+        if all(map(_paddle.is_eager, results)):
+            sources = [constants[key] for key in dict.fromkeys(keys)]
+            for output, result in zip(op.outputs, results):
+                constants[output.key] = _computed(result, op.kind, sources)
+    return constants
+
+
+def _stored_constants(graph: Graph) -> dict[Hashable, Constant]:
     constants: dict[Hashable, Constant] = {}
-    for stored, array in arrays.items():
-        record, trainable = records.get(stored, {}), graph.stored[stored].trainable
-        name = str(record.get("structured_name", stored))
+    for stored, array in graph.tensors.items():
+        name, trainable = graph.stored[stored].name, graph.stored[stored].trainable
         if _SECOND_USE.sub("", name) == stored:  # a shared weight is noted under its last key
             name = stored
-        if record:
-            trainable = not record.get("stop_gradient")
         value = paddle.to_tensor(array.copy())  # not a view of the file, which may be replaced
         if value.dtype not in FLOAT_DTYPES or (trainable is None and _BUFFER_NAME.match(name)):
             role = Role.BUFFER
@@ -73,20 +87,6 @@ def stored_constants(
             role = Role.TRAINABLE
         constants[stored] = Constant(value, name, role, role_is_known=trainable is not None)
     return constants
-
-
-def fold_constants(nodes: list[graphs.Node], constants: dict[Hashable, Constant]) -> None:
-    """Run each node that reads only constants, and add its results to `constants`."""
-    for node in nodes:
-        is_known = all(key in constants for key in node.reads)
-        if not (node.run and is_known) or _RANDOM.search(node.operator.kind):
-            continue
-        sources = [constants[key] for key in node.reads]
-        with paddle.no_grad():
-            values = node.run(*(source.value for source in sources))
-        if all(map(_paddle.is_eager, values)):
-            for key, value in zip(node.writes, values):
-                constants[key] = _computed(value, node.operator.kind, sources)
 
 
 def _computed(value: Tensor, kind: str, sources: list[Constant]) -> Constant:

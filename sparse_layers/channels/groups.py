@@ -1,4 +1,4 @@
-"""Which axes of a traced model must be reordered together, and which must not be at all.
+"""Which axes of a model's graph must be reordered together, and which must not be at all.
 
 Tied axes share one order, and a pinned axis keeps its order. Every axis that no rule mentions is
 pinned, so an unknown operator is safe.
@@ -9,45 +9,37 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Iterator, Sequence
 
 from .._paddle.operators import Value
-from .._paddle.traces import Trace
+from ..graph.graph import Graph
 from .rules import name_of, ties_of
 
 Axis = tuple[Hashable, int]
-# These operators compute nothing. An operator that reads a combined list has its parts as inputs.
-_DECLARATIONS = ("data", "parameter", "combine")
 
 
-class ChannelGraph:
-    """The sets of axes that must share one order, as a union-find over all traced values.
+class ChannelGroups:
+    """The sets of axes that must share one order, as a union-find over the values of graphs.
 
-    A parameter or buffer is keyed by its name, so it is the same node in every trace. `used` holds
+    A parameter or buffer is keyed by its name, so it is the same node in every graph. `used` holds
     the names of those that some operator uses.
     """
 
-    def __init__(self, traces: Sequence[Trace], movable: Container[str]) -> None:
+    def __init__(self, graphs: Sequence[Graph], movable: Container[str]) -> None:
         self._parents: dict[Axis, Axis] = {}
         self.used: set[str] = set()
-        pinned = [
-            pin
-            for index, trace in enumerate(traces)
-            for pin in self._add_trace(index, trace, movable)
-        ]
+        pinned = [pin for i, graph in enumerate(graphs) for pin in self._add(i, graph, movable)]
         self._pins = {self.root(axis): why for axis, why in reversed(pinned)}
 
-    def _add_trace(
-        self, index: int, trace: Trace, movable: Container[str]
-    ) -> Iterator[tuple[Axis, str]]:
-        """Join the tied axes of one trace, and yield each axis that cannot move, with a reason."""
+    def _add(self, index: int, graph: Graph, movable: Container[str]) -> Iterator[tuple[Axis, str]]:
+        """Join the tied axes of one graph, and yield each axis that cannot move, with a reason."""
+        names = {key: stored.name for key, stored in graph.stored.items()}
 
         def axes_of(value: Value) -> list[Axis]:
-            key = trace.stored.get(value.key, (index, value.key))
+            key = names.get(value.key, (index, value.key))
             return [(key, axis) for axis in range(len(value.shape))]
 
-        for value in trace.results:
+        for value in graph.outputs:
             yield from ((axis, "they are an output of the model") for axis in axes_of(value))
-        ops = [op for op in trace.operators if op.kind not in _DECLARATIONS]
-        computed = {value.key for op in ops for value in op.outputs}
-        for op in ops:
+        computed = {value.key for op in graph.all_operators for value in op.outputs}
+        for op in graph.all_operators:
             covered = set()
             for tie in ties_of(op):
                 first, *others = axes = [axes_of(value)[axis] for value, axis in tie]
@@ -55,7 +47,7 @@ class ChannelGraph:
                 for other in others:
                     self._parents[self.root(other)] = self.root(first)
             for value in [*op.operands(), *op.outputs]:
-                name = trace.stored.get(value.key)
+                name = names.get(value.key)
                 self.used.update([name] if name else [])
                 for axis in axes_of(value):
                     if name and name not in movable:

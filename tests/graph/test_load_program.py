@@ -12,6 +12,7 @@ from helpers import MLP, PADDLE_3, ROOT, batch, conv_reference, needs_paddle_3, 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from paddle import nn
+from paddle.quantization import quanters
 from paddle.static import InputSpec
 from program_helpers import SUFFIX, assert_same, called, exported, predictor, served
 
@@ -198,7 +199,7 @@ def test_a_quantised_pdmodel_is_refused_as_such(tmp_path, kind, attributes):
 
 
 def test_a_model_from_quantisation_aware_training_is_refused_as_such(tmp_path):
-    quanter = paddle.quantization.quanters.FakeQuanterWithAbsMaxObserver()
+    quanter = quanters.FakeQuanterWithAbsMaxObserver()
     config = paddle.quantization.QuantConfig(activation=quanter, weight=quanter)
     model = paddle.quantization.QAT(config).quantize(MLP())
 

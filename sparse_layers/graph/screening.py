@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
-from .._paddle import graphs, saved
+from .._paddle import runnable
 from .._paddle.operators import Operator
-from .._utils.arrays import Array, dtype_of
+from .._utils.arrays import dtype_of
+from .graph import Graph
 
 # Operators that run code from the file, or that reach files, other processes or the network.
 _UNSAFE = re.compile(
@@ -23,15 +24,15 @@ _QUANTISING = re.compile(r"quant(?!ile)|weight_only|int8|fp8|moving_average_abs_
 _OURS = "sparse_layers_"
 
 
-def check_operators(file: Path, program: saved.Program) -> None:
+def check_operators(file: Path, graph: Graph) -> None:
     """Raise ValueError for operators that must not reach Paddle's own parser."""
-    kinds = {operator.kind for operator in program.operators}
+    kinds = {operator.kind for operator in graph.operators}
     if unsafe := set(filter(_UNSAFE.fullmatch, kinds)):
         raise refusal(file, unsafe, "run code from the file, or use files or the network")
     if any(kind.startswith(_OURS) for kind in kinds):
         raise ValueError(f'"{file}" is accelerated already; load the model that it was made from')
     # Some of PaddleSlim's and oneDNN's int8 models mark ordinary operators instead.
-    marked = {op.kind for op in program.operators if _is_marked_int8(op)}
+    marked = {op.kind for op in graph.operators if _is_marked_int8(op)}
     if quantising := marked | set(filter(_QUANTISING.search, kinds)):
         raise ValueError(
             f'"{file}" is quantised already ({", ".join(sorted(quantising))}); start from the '
@@ -39,14 +40,14 @@ def check_operators(file: Path, program: saved.Program) -> None:
         )
     if branches := kinds & _CONTROL_FLOW:
         raise refusal(file, branches, "are control flow, which load_program does not support")
-    if unknown := graphs.unknown_kinds(file):
+    if unknown := runnable.unknown_kinds(file):
         raise refusal(file, unknown, "are custom, or from another release of Paddle")
 
 
-def check_graph(file: Path, graph: graphs.Graph, arrays: Mapping[str, Array]) -> None:
-    """Raise ValueError unless the graph is one for inference, and `arrays` are its tensors."""
-    for name, array in arrays.items():
-        shape, dtype, _ = graph.stored[name]
+def check_graph(file: Path, graph: Graph) -> None:
+    """Raise ValueError unless the graph is one for inference, and has its own tensors."""
+    for name, array in graph.tensors.items():
+        shape, dtype = graph.stored[name].shape, graph.stored[name].dtype
         is_sized = min(shape, default=0) >= 0 and array.size > 1
         if dtype != dtype_of(array) or (is_sized and shape != array.shape):
             raise ValueError(
@@ -55,12 +56,11 @@ def check_graph(file: Path, graph: graphs.Graph, arrays: Mapping[str, Array]) ->
             )
     if not graph.outputs:
         raise ValueError(f'"{file}" has no outputs, so it is not an inference program')
-    operators = (node.operator for node in graph.nodes)
-    if any(op.kind == "batch_norm" and _is_training(op) for op in operators):
+    if any(op.kind == "batch_norm" and _is_training(op) for op in graph.operators):
         raise ValueError(f'"{file}" has a batch_norm in training mode; export it after eval()')
-    if graph.changed:
+    if changed := sorted(str(key) for key, s in graph.stored.items() if s.is_changed):
         raise ValueError(
-            f'"{file}" keeps state between runs in {", ".join(sorted(graph.changed))}, which '
+            f'"{file}" keeps state between runs in {", ".join(changed)}, which '
             "load_program does not support"
         )
 

@@ -12,51 +12,57 @@ from typing import Any
 import paddle
 from paddle import nn, static
 
-from .. import _paddle
-from .._paddle.graphs import Input
-from .._paddle.operators import is_value
-from ..model.layer_types import FROM_PROGRAM
-from .steps import Step
+from ... import _paddle
+from ..._paddle.operators import Unsupported, is_value
+from ...model.layer_types import FROM_PROGRAM
+from ..graph import Graph, Input
+from .calls import function_for
 
 
-class StepList:
-    """A program's steps, inputs and outputs. It never changes, so copies share it.
+class _Interpreter:
+    """Runs a graph's operators in order. It holds no tensor and no layer, so copies share it."""
 
-    Attributes:
-        is_pir: Whether it was read from a `.json` file, and so cannot be traced into the old IR.
-    """
-
-    def __init__(
-        self, inputs: list[Input], steps: list[Step], outputs: list[Hashable], is_pir: bool
-    ) -> None:
-        self.inputs, self.steps, self.outputs, self.is_pir = inputs, steps, outputs, is_pir
-        last_reader = {key: index for index, step in enumerate(steps) for key in step.reads}
-        self._expiring: list[list[Hashable]] = [[] for _ in steps]
-        for key in last_reader.keys() - set(outputs):
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self._functions, refused = graph, [], list[str]()
+        for op in graph.operators:
+            try:
+                self._functions.append(function_for(op))
+            except Unsupported:
+                refused.append(op.kind)
+        if refused:
+            raise Unsupported(*refused)
+        self._reads = [[value.key for value in op.operands()] for op in graph.operators]
+        last_reader = {key: index for index, keys in enumerate(self._reads) for key in keys}
+        self._expiring: list[list[Hashable]] = [[] for _ in graph.operators]
+        for key in last_reader.keys() - {value.key for value in graph.outputs}:
             self._expiring[last_reader[key]].append(key)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> StepList:
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Interpreter:
         return self
 
     @paddle.jit.not_to_static
     @_paddle.hidden_from_sot
     def run(self, model: nn.Layer, given: Sequence[Any], named: Mapping[str, Any]) -> Any:
         values = self._bind(given, named)
-        for step, expiring in zip(self.steps, self._expiring):
-            values.update(zip(step.writes, step(model, *(values[key] for key in step.reads))))
+        steps = zip(self.graph.operators, self._functions, self._reads, self._expiring)
+        for op, function, reads, expiring in steps:
+            operands = [values[key] for key in reads]
+            if member := op.attributes.get("member"):
+                operands.insert(0, functools.reduce(getattr, member.split("."), model))
+            values.update(zip((value.key for value in op.outputs), function(*operands)))
             for key in expiring:
                 del values[key]
-        outputs = [values[key] for key in self.outputs]
+        outputs = [values[value.key] for value in self.graph.outputs]
         return outputs if len(outputs) > 1 else outputs[0]
 
     def _bind(self, given: Sequence[Any], named: Mapping[str, Any]) -> dict[Hashable, Any]:
         """Return the arguments of a call by input name, and raise if they do not fit."""
-        names = [spec.name for spec in self.inputs]
+        names = [spec.name for spec in self.graph.inputs]
         values: dict[Any, Any] = {**dict(zip(names, given)), **named}
         if len(given) + len(named) != len(names) or values.keys() != set(names):
             keywords = f" and {list(named)}" if named else ""
             raise TypeError(f"the model takes {names}, got {len(given)} by position{keywords}")
-        for name, shape, _ in self.inputs:
+        for name, shape, _ in self.graph.inputs:
             value = values[name]
             if not (_paddle.is_eager(value) or is_value(value)):
                 raise TypeError(f'the input "{name}" must be a tensor, got {type(value).__name__}')
@@ -73,13 +79,13 @@ class _Forward:
     def __get__(self, model: LoadedProgram | None, cls: type) -> Any:
         if model is None:
             return _forward_taking(())
-        return MethodType(_forward_taking(tuple(spec.name for spec in model._steps.inputs)), model)
+        return MethodType(_forward_taking(tuple(spec.name for spec in model.inputs)), model)
 
 
 @functools.cache
 def _forward_taking(names: tuple[str, ...]) -> Callable[..., Any]:
     def forward(self: LoadedProgram, *inputs: Any, **named: Any) -> Any:
-        return self._steps.run(self, inputs, named)
+        return self._interpreter.run(self, inputs, named)
 
     if not all(name.isidentifier() and not iskeyword(name) and name != "self" for name in names):
         names = tuple(f"input_{position}" for position in range(len(names)))
@@ -95,15 +101,16 @@ class LoadedProgram(nn.Layer):
 
     def __init__(self) -> None:
         super().__init__()
-        self._steps = StepList([], [], [], is_pir=False)
+        self.set_graph(Graph([]))
         setattr(self, FROM_PROGRAM, True)
 
-    def set_steps(self, steps: StepList) -> None:
-        self._steps = steps
+    def set_graph(self, graph: Graph) -> None:
+        """Have `forward` run `graph`, whose operators name this layer's members."""
+        self._interpreter = _Interpreter(graph)
 
     @property
     def inputs(self) -> list[Input]:
-        return self._steps.inputs
+        return list(self._interpreter.graph.inputs)
 
     @property
     def input_spec(self) -> list[static.InputSpec]:
@@ -112,12 +119,12 @@ class LoadedProgram(nn.Layer):
 
     def specs_for_export(self, given: Any, in_old_ir: bool) -> Any:
         """Return the specs to export with: `given` under the program's own names, or its own."""
-        if in_old_ir and self._steps.is_pir:
+        if in_old_ir and self._interpreter.graph.is_pir:
             raise ValueError("a model that was loaded from a .json file cannot become a .pdmodel")
         if given is None:
             return self.input_spec
         specs = [given] if isinstance(given, static.InputSpec) or _paddle.is_eager(given) else given
-        names = [spec.name for spec in self._steps.inputs]
+        names = [spec.name for spec in self.inputs]
         if not isinstance(specs, (list, tuple)) or len(specs) != len(names):
             return given
         is_named = all(isinstance(s, static.InputSpec) and s.name in names for s in specs)
@@ -126,4 +133,4 @@ class LoadedProgram(nn.Layer):
         return specs if is_named else [static.InputSpec(*parts) for parts in renamed]
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{n}: {dtype}{list(shape)}" for n, shape, dtype in self._steps.inputs)
+        return ", ".join(f"{n}: {dtype}{list(shape)}" for n, shape, dtype in self.inputs)

@@ -8,12 +8,12 @@ from functools import partial
 import paddle
 from paddle import nn
 
-from .._paddle.graphs import Node
-from .._paddle.operators import has_only
+from ..._paddle.operators import Operator
+from ..meanings import Family, family_of, is_known, main_input
+from .calls import call_recurrent, own_operator
 from .constants import Constant, Role
 from .members import add_layer
 from .products import is_weight
-from .steps import RecurrentStep
 
 _LAYERS = {
     "LSTM": nn.LSTM,
@@ -22,23 +22,19 @@ _LAYERS = {
     "RNN_RELU": partial(nn.SimpleRNN, activation="relu"),
 }
 _PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-_KNOWN = (
-    "x input prestate pre_state weightlist weight_list sequencelength sequence_length "
-    "dropout_state_in dropout_prob is_bidirec input_size hidden_size num_layers mode seed is_test"
-)
 
 
 def add_recurrent(
-    model: nn.Layer, node: Node, constants: Mapping[Hashable, Constant]
-) -> RecurrentStep | None:
-    """If `node` is an `rnn` with stored weights, add its layer to `model` and return its step."""
-    if node.operator.kind != "rnn" or not has_only(node.operator, _KNOWN):
+    model: nn.Layer, op: Operator, constants: Mapping[Hashable, Constant]
+) -> Operator | None:
+    """If `op` is an `rnn` with stored weights, add its layer to `model` and return the call."""
+    if family_of(op) is not Family.RECURRENT or not is_known(op):
         return None
-    found = node.operator.attributes
-    slots = {slot.replace("_", ""): node.operator.keys(slot) for slot in node.operator.inputs}
-    if not all(is_weight(constants.get(key)) for key in slots["weightlist"]):
+    found = op.attributes
+    slots = {slot.replace("_", ""): values for slot, values in op.inputs.items()}
+    if not all(is_weight(constants.get(value.key)) for value in slots["weightlist"]):
         return None
-    weights = [constants[key] for key in slots["weightlist"]]
+    weights = [constants[value.key] for value in slots["weightlist"]]
     zeros = nn.initializer.Constant(0)
     layer = _LAYERS[found["mode"]](
         weights[0].value.shape[1],
@@ -53,7 +49,6 @@ def add_recurrent(
     for parameter, weight in zip(sorted(parameters, key=lambda p: p.ndim == 1), weights):
         parameter.set_value(weight.value)
         parameter.stop_gradient = weight.role is not Role.TRAINABLE
-    x, states = slots.get("input") or slots["x"], slots["prestate"]
-    reads = (*x, *states, *slots.get("sequencelength", ()))
-    writes = (*node.results["out"], *node.results["state"])
-    return RecurrentStep(reads, writes, add_layer(model, weights[0], layer), len(states))
+    states, name = slots["prestate"], add_layer(model, weights[0], layer)
+    inputs = [main_input(op), *states, *slots.get("sequencelength", ())]
+    return own_operator(call_recurrent, inputs, op.outputs, member=name, states=len(states))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import paddle
 
-from .._paddle import graphs, saved
+from .._paddle.operators import Unsupported
 from .._utils import files
 from . import screening
-from .assembling import CannotRun, assemble
-from .constants import stored_constants
-from .files import find_program, records_beside
-from .loaded import LoadedProgram
+from .files import find_program
+from .layers.assembling import as_layer
+from .layers.loaded import LoadedProgram
+from .reading import load_graph
 
 
 def load_program(path: files.PathLike) -> LoadedProgram:
@@ -39,18 +39,10 @@ def load_program(path: files.PathLike) -> LoadedProgram:
     if not paddle.in_dynamic_mode():
         raise RuntimeError("load_program makes an eager model; call paddle.disable_static() first")
     file = find_program(files.as_path(path))
-    program = saved.read(file)
-    screening.check_operators(file, program)
-    records = records_beside(file)
+    graph = load_graph(file)
     try:
-        graph = graphs.read(file)
-    except (ValueError, RuntimeError, LookupError, NotImplementedError) as error:
-        raise ValueError(f'Paddle {paddle.__version__} cannot read "{file}": {error}') from error
-    screening.check_graph(file, graph, program.tensors)
-    try:
-        constants = stored_constants(graph, program.tensors, records)
-        return assemble(graph, constants, is_pir=file.suffix == saved.PIR)
-    except CannotRun as error:
+        return as_layer(graph)
+    except Unsupported as error:
         reason = f"cannot run outside a program on Paddle {paddle.__version__}"
         raise screening.refusal(file, error.args, reason) from None
     except ValueError as error:

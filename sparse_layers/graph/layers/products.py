@@ -11,37 +11,22 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from .._paddle.operators import Operator, has_only, operand
-from .._utils.arrays import Array
-from .._utils.tensors import FLOAT_DTYPES, to_array
+from ..._paddle.operators import Operator, Value
+from ..._utils.arrays import Array
+from ..._utils.tensors import FLOAT_DTYPES, to_array
+from ..meanings import (
+    Family,
+    channel_axis,
+    factors_of,
+    family_of,
+    flattened_from,
+    is_known,
+    main_input,
+    operand,
+)
 from .affine import Affine, by_numbers
+from .calls import call_convolution, call_layer, own_operator
 from .constants import Constant, Role
-from .steps import ConvolutionStep, LayerStep, Step
-
-_CONVOLUTIONS = {
-    "conv2d": nn.Conv2D,
-    "conv3d": nn.Conv3D,
-    "conv2d_transpose": nn.Conv2DTranspose,
-    "conv3d_transpose": nn.Conv3DTranspose,
-}
-# For each kind of matrix product, the slots of its input and its weight.
-_LINEARS = {
-    **dict.fromkeys(["matmul", "legacy_matmul", "mul", "matmul_with_flatten"], ("x", "y")),
-    **dict.fromkeys(["fc", "linear_v2"], ("input", "weight")),
-}
-_KNOWN_IN_CONVOLUTIONS = (
-    "x input filter output_size output_padding strides paddings padding_algorithm dilations groups "
-    "data_format"
-)
-_KNOWN_IN_LINEARS = (
-    "x y input weight bias alpha transpose_x transpose_y transpose_weight x_num_col_dims "
-    "in_num_col_dims"
-)
-# All but the first four say how the table trains.
-_KNOWN_IN_EMBEDDINGS = (
-    "x ids weight padding_idx is_test sparse is_sparse grad_inplace is_distributed remote_prefetch "
-    "entry entry_config table_class table_names trainer_id epmap height_sections"
-)
 
 
 @dataclass(frozen=True)
@@ -51,16 +36,16 @@ class Product:
     Attributes:
         weight: The key of the weight, which `is_transposed` relative to the layer's.
         layer: Makes the layer, given the keywords for its parameters.
-        step: Makes the step that calls it, from its reads, its writes and its name.
+        call: Makes the operator that calls the layer, given its inputs, outputs and `member`.
         axis: The axis of the output channels, from the end; None if the layer has no bias.
         spread: Gives a number for each output channel the shape that scales the weight.
         own: What the operator itself does after the product.
     """
 
-    x: Hashable
+    x: Value
     weight: Hashable
     layer: Callable[..., nn.Layer]
-    step: Callable[..., Step]
+    call: Callable[..., Operator]
     axis: int | None = None
     outputs: int = 0
     spread: Callable[[Array], Array] = np.asarray
@@ -70,13 +55,13 @@ class Product:
 
 def product_of(op: Operator, constants: Mapping[Hashable, Constant]) -> Product | None:
     """Return the product that an operator computes, if it has a weight that a layer can hold."""
-    kind = op.kind.removeprefix("depthwise_")
-    if kind in _CONVOLUTIONS and has_only(op, _KNOWN_IN_CONVOLUTIONS):
-        return _convolution(op, _CONVOLUTIONS[kind], constants)
-    if kind in _LINEARS and has_only(op, _KNOWN_IN_LINEARS):
+    if not is_known(op):
+        return None
+    if family_of(op) is Family.CONVOLUTION:
+        return _convolution(op, constants)
+    if family_of(op) is Family.PRODUCT:
         return _linear(op, constants)
-    is_embedding = kind == "embedding" and has_only(op, _KNOWN_IN_EMBEDDINGS)
-    return _embedding(op, constants) if is_embedding else None
+    return _embedding(op, constants) if family_of(op) is Family.LOOKUP else None
 
 
 def is_weight(constant: Constant | None) -> bool:
@@ -84,16 +69,13 @@ def is_weight(constant: Constant | None) -> bool:
     return bool(constant and constant.role > Role.BUFFER and constant.value.dtype in FLOAT_DTYPES)
 
 
-def _convolution(
-    op: Operator, cls: Callable[..., nn.Layer], constants: Mapping[Hashable, Constant]
-) -> Product | None:
+def _convolution(op: Operator, constants: Mapping[Hashable, Constant]) -> Product | None:
     found, key = op.attributes, operand(op, "filter").key
-    x = operand(op, "input" if "input" in op.inputs else "x")
     settings = [value.key for value in op.inputs.get("output_size", ())]
     if not is_weight(constants.get(key)) or not all(k in constants for k in settings):
         return None
     first, second, *kernel = constants[key].value.shape
-    groups, is_last = max(found["groups"], 1), found["data_format"].endswith("C")
+    groups, is_last = max(found["groups"], 1), channel_axis(op) == -1
     spatial = "DHW"[-len(kernel) :]
     is_explicit = found["padding_algorithm"] == "EXPLICIT"
     options: dict[str, Any] = {
@@ -118,42 +100,41 @@ def _convolution(
         return by_channel.reshape(*by_channel.shape, *[1] * len(kernel))
 
     axis = -1 if is_last else -1 - len(kernel)
-    step = partial(ConvolutionStep, axis=axis, channels=inputs, output_size=tuple(size))
+    call = partial(own_operator, call_convolution, axis=axis, channels=inputs, output_size=size)
+    cls = getattr(nn, f"Conv{len(kernel)}D{'Transpose' if is_transposed else ''}")
     layer = partial(cls, inputs, outputs, kernel, **options)
-    return Product(x.key, key, layer, step, axis, outputs, spread)
+    return Product(main_input(op), key, layer, call, axis, outputs, spread)
 
 
 def _linear(op: Operator, constants: Mapping[Hashable, Constant]) -> Product | None:
-    found = op.attributes
-    x, weight = (operand(op, slot) for slot in _LINEARS[op.kind])
+    (left, transposes_input), (right, is_transposed) = factors_of(op)
+    x, weight = operand(op, left), operand(op, right)
     biases = [constants.get(key) for key in op.keys("bias")]
-    if found.get("transpose_x") or not (all(biases) and is_weight(constants.get(weight.key))):
+    if transposes_input or not (all(biases) and is_weight(constants.get(weight.key))):
         return None
     shape = constants[weight.key].value.shape
     if len(shape) != 2 or x.key in constants:
         return None
-    is_transposed = bool(found.get("transpose_y") or found.get("transpose_weight"))
     inputs, outputs = shape[::-1] if is_transposed else shape
-    leading = found.get("x_num_col_dims", found.get("in_num_col_dims", len(x.shape) - 1))
-    step = partial(LayerStep, flatten_from=leading if leading < len(x.shape) - 1 else None)
-    own = by_numbers(x.key, found.get("alpha", 1), 0)
+    call = partial(own_operator, call_layer, flatten_from=flattened_from(op))
+    own = by_numbers(x, op.attributes.get("alpha", 1), 0)
     for bias in filter(None, biases):
         shift = to_array(bias.value).astype(np.float64).ravel()
         if shift.size != 1 and bias.value.shape not in ([outputs], [1, outputs]):
             return None
         own = own._replace(shift=shift, axis=-1, role=bias.role)
     layer = partial(nn.Linear, inputs, outputs)
-    return Product(x.key, weight.key, layer, step, -1, outputs, np.asarray, own, is_transposed)
+    return Product(x, weight.key, layer, call, -1, outputs, np.asarray, own, is_transposed)
 
 
 def _embedding(op: Operator, constants: Mapping[Hashable, Constant]) -> Product | None:
-    ids, key = operand(op, "ids" if "ids" in op.inputs else "x"), operand(op, "weight").key
+    ids, key = main_input(op), operand(op, "weight").key
     # The oldest form of the operator drops the last axis of its ids.
     if not is_weight(constants.get(key)) or len(op.outputs[0].shape) != len(ids.shape) + 1:
         return None
     padding = op.attributes["padding_idx"]
     layer = partial(nn.Embedding, *constants[key].value.shape, None if padding < 0 else padding)
-    return Product(ids.key, key, layer, LayerStep)
+    return Product(ids, key, layer, partial(own_operator, call_layer))
 
 
 def blank_layer(product: Product) -> nn.Layer:

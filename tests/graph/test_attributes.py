@@ -8,7 +8,8 @@ from paddle import inference, nn, static
 
 import sparse_layers as sl
 from sparse_layers._paddle.old_ir import tracing_old_ir
-from sparse_layers._paddle.operators import Value, from_old_ir, has_only
+from sparse_layers._paddle.operators import Value, from_old_ir
+from sparse_layers.graph import meanings
 
 
 def append(kind, inputs, **attributes):
@@ -98,10 +99,12 @@ def test_a_norm_that_uses_the_batchs_statistics_is_not_folded(tmp_path):
         ("relu6", {"threshold": 4.0}, False),
         ("relu", {"out_threshold": 2.5, "fuse_activation": "", "fuse_brelu_threshold": 6.0}, True),
         ("relu", {"fuse_activation": "tanh"}, False),
+        ("fc", {"padding_weights": False}, True),
         ("fc", {"padding_weights": True}, False),
     ],
 )
 def test_only_attributes_that_change_the_result_stop_a_rewrite(kind, attributes, is_known):
-    operator = from_old_ir(kind, {"X": [Value("x")]}, {"Out": [Value("y")]}, attributes)
+    slot = "Input" if kind == "fc" else "X"
+    operator = from_old_ir(kind, {slot: [Value("x")]}, {"Out": [Value("y")]}, attributes)
 
-    assert has_only(operator, "x") == is_known
+    assert meanings.is_known(operator) == is_known

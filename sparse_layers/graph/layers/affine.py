@@ -8,20 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._paddle.operators import (
-    Operator,
-    Value,
-    has_only,
+from ..._paddle.operators import Operator, Value
+from ..._utils.arrays import Array
+from ..._utils.tensors import FLOAT_DTYPES, to_array
+from ..meanings import (
+    Family,
+    channel_axis,
+    family_of,
     is_frozen_norm,
     is_inference_dropout,
+    is_known,
     operand,
     scale_and_shift,
 )
-from .._utils.arrays import Array
-from .._utils.tensors import FLOAT_DTYPES, to_array
 from .constants import Constant, Role
 
-_COPIES = ("assign", "memcpy", "memcpy_d2h", "memcpy_h2d")
 ARITHMETIC = ("add", "subtract", "multiply", "divide")
 
 
@@ -33,7 +34,7 @@ class Affine(NamedTuple):
         role: The highest role of the constants.
     """
 
-    x: Hashable
+    x: Value
     scale: Array
     shift: Array
     axis: int | None = None
@@ -51,14 +52,16 @@ class Affine(NamedTuple):
 
 def affine_of(op: Operator, constants: Mapping[Hashable, Constant]) -> Affine | None:
     """Return what an operator computes, if that is an affine step with finite constants."""
+    if len(op.outputs) != 1 or not is_known(op):
+        return None
     found = None
-    if op.kind in _COPIES and "x" in op.inputs and has_only(op, "x dst_place_type"):
-        found = by_numbers(operand(op, "x").key, 1, 0)
+    if family_of(op) is Family.COPY and "x" in op.inputs:
+        found = by_numbers(operand(op, "x"), 1, 0)
     elif is_inference_dropout(op):
-        found = _dropout(op, constants)
+        found = _dropout(op)
     elif numbers := scale_and_shift(op):
-        found = by_numbers(operand(op, "x").key, *numbers)
-    elif op.kind in ARITHMETIC and has_only(op, "x y axis"):
+        found = by_numbers(operand(op, "x"), *numbers)
+    elif op.kind in ARITHMETIC:
         found = _arithmetic(op, constants)
     elif is_frozen_norm(op):
         found = _batch_norm(op, constants)
@@ -66,20 +69,16 @@ def affine_of(op: Operator, constants: Mapping[Hashable, Constant]) -> Affine | 
     return found if is_finite else None
 
 
-def by_numbers(x: Hashable, scale: float, shift: float) -> Affine:
+def by_numbers(x: Value, scale: float, shift: float) -> Affine:
     return Affine(x, np.array([scale], np.float64), np.array([shift], np.float64))
 
 
-def _dropout(op: Operator, constants: Mapping[Hashable, Constant]) -> Affine | None:
+def _dropout(op: Operator) -> Affine | None:
     found = op.attributes
-    rate = found.get("dropout_prob", found.get("p"))
-    if "p" in op.inputs and operand(op, "p").key in constants:
-        rate = constants[operand(op, "p").key].value.item()
-    if not isinstance(rate, (int, float)):
+    if (rate := found.get("dropout_prob", found.get("p"))) is None:
         return None
-    return by_numbers(
-        operand(op, "x").key, 1 if found["mode"] == "upscale_in_train" else 1 - rate, 0
-    )
+    scale = 1 if found["mode"] == "upscale_in_train" else 1 - rate
+    return by_numbers(operand(op, "x"), scale, 0)
 
 
 def _arithmetic(op: Operator, constants: Mapping[Hashable, Constant]) -> Affine | None:
@@ -102,7 +101,7 @@ def _arithmetic(op: Operator, constants: Mapping[Hashable, Constant]) -> Affine 
         scale, shift = (-one, values) if is_swapped else (one, -values)
     else:
         scale, shift = (one, values) if op.kind == "add" else (values, zero)
-    return Affine(x.key, scale, shift, axes[0] if axes else None, constant.role)
+    return Affine(x, scale, shift, axes[0] if axes else None, constant.role)
 
 
 def _aligned(shape: tuple[int, ...], x: Value, axis: int) -> tuple[int, ...]:
@@ -111,10 +110,8 @@ def _aligned(shape: tuple[int, ...], x: Value, axis: int) -> tuple[int, ...]:
 
 
 def _batch_norm(op: Operator, constants: Mapping[Hashable, Constant]) -> Affine | None:
-    x, slots = (
-        operand(op, "x"),
-        [s for s in ("mean", "variance", "scale", "bias") if s in op.inputs],
-    )
+    x = operand(op, "x")
+    slots = [slot for slot in ("mean", "variance", "scale", "bias") if slot in op.inputs]
     if any(operand(op, slot).key not in constants for slot in slots):
         return None
     parts = {slot: constants[operand(op, slot).key] for slot in slots}
@@ -122,10 +119,10 @@ def _batch_norm(op: Operator, constants: Mapping[Hashable, Constant]) -> Affine 
     numbers |= {slot: _numbers(part) for slot, part in parts.items()}
     with np.errstate(all="ignore"):
         scale = numbers["scale"] / np.sqrt(numbers["variance"] + op.attributes["epsilon"])
-    is_last = op.attributes["data_format"].endswith("C")
+    is_last = channel_axis(op) == -1
     role = parts["bias"].role if "bias" in parts else Role.BUFFER
     shift = numbers["bias"] - scale * numbers["mean"]
-    return Affine(x.key, scale, shift, -1 if is_last else 1 - len(x.shape), role)
+    return Affine(x, scale, shift, -1 if is_last else 1 - len(x.shape), role)
 
 
 def _numbers(constant: Constant) -> Array:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from .._paddle import saved
+from .._utils.files import first_bytes
 
 
 class Form(NamedTuple):
@@ -64,7 +64,7 @@ def form_by_name(file: Path) -> Form | None:
 
 def explanation(file: Path) -> str | None:
     """Return what a file is and what to do about it, or None if it is of no known foreign kind."""
-    start = saved.first_bytes(file)
+    start = first_bytes(file)
     by_start = (f for f in (_LFS_POINTER, *_FORMS) if f.start and re.match(f.start, start, re.S))
     form = next(by_start, None)
     if form is not _LFS_POINTER:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._paddle import programs
+from ..graph.reading import program_graph
+from ..graph.weights import ProgramWeight, weights_of
 from ..model.layer_types import TIED
 from ..model.selectors import covers
 from ..patterns.layout import Layout
-from ..programs.weights import ProgramWeight, weights_of
 from . import registry
 from .registry import is_mask_key, mask_key
 
@@ -30,12 +31,12 @@ class StaticParameter:
 
 def static_parameters(program: Any) -> dict[str, StaticParameter]:
     """Describe, by name, each parameter of a program that ASP might prune. Masks are left out."""
-    operators, parameters = programs.operators(program), programs.parameters(program)
-    weights = weights_of(operators, {name: variable.shape for name, variable in parameters.items()})
+    graph, parameters = program_graph(program), programs.parameters(program)
+    weights = weights_of(graph, {name: variable.shape for name, variable in parameters.items()})
     masters = defaultdict(list)
     trainable = {name for name, variable in parameters.items() if programs.is_trainable(variable)}
     unmasked: set[Hashable] = set()
-    for operator in operators:
+    for operator in graph.all_operators:
         for key in operator.keys("x"):
             if operator.keys("y") == [mask_key(str(key))]:
                 unmasked.discard(key)
@@ -59,7 +60,7 @@ def static_parameters(program: Any) -> dict[str, StaticParameter]:
 
 def has_updates(program: Any) -> bool:
     """Whether a program contains an optimizer operator that updates parameters."""
-    return any("param" in operator.inputs for operator in programs.operators(program))
+    return any("param" in operator.inputs for operator in program_graph(program).all_operators)
 
 
 def program_using(variables: Sequence[Any]) -> Any:
@@ -70,7 +71,7 @@ def program_using(variables: Sequence[Any]) -> Any:
     owner, names = programs.program_of(variables[0]), {variable.name for variable in variables}
 
     def reads_parameters(program: Any) -> bool:
-        return any(v.key in names for op in programs.operators(program) for v in op.operands())
+        return any(map(program_graph(program).reads, names))
 
     if reads_parameters(owner):
         return owner

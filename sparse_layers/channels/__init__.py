@@ -1,0 +1,1 @@
+"""Which axes of which tensors hold the same channels."""
