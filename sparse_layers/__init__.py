@@ -22,17 +22,23 @@ else:
 
 from . import asp
 from ._utils.warnings import SparsityWarning
-from .compression import compress, distill, sensitivity
+from .compression.compress import compress
+from .compression.distillation.distill import distill
+from .compression.sensitivity import sensitivity
 from .config import from_config
-from .deploy import accelerate, export, load, load_kernels, save
+from .deploy.checkpoints import load, save
+from .deploy.exporting import export
+from .deploy.kernels.accelerate import accelerate
+from .deploy.kernels.building import load_kernels
 from .deploy.kernels.building import load_kernels_if_built as _load_kernels_if_built
 from .graph.loading import load_program
 from .layers import SparseConv2D, SparseLinear
 from .model.layer_types import register_layer
 from .model.masking import finalize
-from .optimizer import decorate
+from .optimizer.decorating import decorate
 from .patterns import NM, Block, Unstructured
-from .permutation import find_permutation, permute_channels
+from .permutation.permuting import permute_channels
+from .permutation.search import find_permutation
 from .pruning import sparsify
 from .reporting import Report, report
 from .schedules import SRSTE, Gradual, RigL

@@ -11,9 +11,9 @@ from . import _paddle
 from ._paddle import parallel
 from ._utils.interrupts import uninterrupted
 from ._utils.tensors import overwrite
-from .calibration import calibrate
-from .calibration.batches import read_batches
-from .calibration.padding import TokenMask
+from .calibration.calibrating import calibrate
+from .data.batches import read_batches
+from .data.padding import TokenMask
 from .masks.update import Candidate, MaskUpdate, compute_masks
 from .methods import BadScores, Method, MethodLike, as_method, solver_for
 from .model.existing import existing_support
@@ -22,8 +22,9 @@ from .model.pitfalls import check_branches, warn_if_mostly_dense
 from .model.plan import Patterns, Plan, make_plan
 from .model.selectors import Selectors
 from .model.weights import Weight, list_layers
-from .optimizer import check_optimizer, copy_to_master_weights, decorate
+from .optimizer.decorating import check_optimizer, decorate
 from .optimizer.positions import catch_up_all
+from .optimizer.updates import copy_to_master_weights
 from .patterns import Pattern
 from .schedules import Schedule, ScheduleRunner, start_schedule
 

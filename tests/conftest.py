@@ -56,9 +56,9 @@ def inspect(capsys):
 
 @pytest.fixture
 def kernels_win(monkeypatch):
-    """Every sparse kernel wins its race, so that no test depends on the clock."""
-    monkeypatch.setattr("sparse_layers.deploy.kernels.timing.speedup", lambda *arguments: 2.0)
-    monkeypatch.setattr("sparse_layers.deploy.kernels.racing._MIN_WORK", float("inf"))
+    """Every sparse kernel is the faster, so that no test depends on the clock."""
+    monkeypatch.setattr("sparse_layers.deploy.kernels.profile.speedup", lambda *arguments: 2.0)
+    monkeypatch.setattr("sparse_layers.deploy.kernels.tuning._MIN_WORK", float("inf"))
 
 
 @pytest.fixture

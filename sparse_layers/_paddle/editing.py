@@ -115,11 +115,6 @@ def _editing_pir(path: Path) -> Iterator[tuple[dict[str, Any], list[dict[str, An
 @contextmanager
 def _editing_old_ir(path: Path) -> Iterator[Any]:
     """Yield a `.pdmodel` file's message, and write it back."""
-    try:
-        program = saved.proto.ProgramDesc.FromString(path.read_bytes())
-    except (ImportError, MemoryError):
-        raise
-    except Exception as error:
-        raise ValueError(f'"{path}" is truncated') from error
+    program = saved.proto.ProgramDesc.FromString(path.read_bytes())
     yield program
     path.write_bytes(program.SerializeToString())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -24,26 +24,59 @@ _FEED, _FETCH = 9, 10  # the variable types of the two lists
 
 
 @dataclass(frozen=True)
-class _OldFunction:
-    """An old-IR operator, with its translation into PIR.
+class OldRecipe:
+    """An old-IR operator's `Recipe`. Once it has its routine, it is the operator's function too.
 
     Attributes:
         program: A serialised program with this operator alone. Its variables are `in_0`, `out_0`
             and so on.
-        routine: The translation, or for an operator that has none its legacy function.
-        reads: For each input of the routine, its position among the operator's inputs.
         wanted: The positions of the outputs to return.
+        routine: The translation into PIR, or for an operator that has none its legacy function.
     """
 
     program: bytes
-    routine: Routine | LegacyCall
-    reads: tuple[int, ...]
     wanted: tuple[int, ...]
+    routine: Any = None
+
+    @classmethod
+    def of(
+        cls, op: Any, variables: Mapping[str, Any], wanted: Sequence[int], versions: Any
+    ) -> OldRecipe:
+        """Take an operator's message. `versions` is the `op_version_map` of its program."""
+        program = _alone(op, variables)
+        # Without its version, Paddle takes an operator for an old one, and empties its `values`.
+        program.op_version_map.pair.extend(p for p in versions.pair if p.op_name == op.type)
+        return cls(program.SerializeToString(), tuple(wanted))
+
+    def function_for(self, op: Operator) -> OldRecipe:
+        program, inputs = proto.ProgramDesc.FromString(self.program), len(op.operands())
+        self._update(program.blocks[0], op)
+        stored = program.SerializeToString()
+        try:
+            routine: Routine | LegacyCall = _translated(program, inputs, self.wanted)
+        except (ValueError, RuntimeError, NotImplementedError, SystemError):
+            routine = legacy_call(core.ProgramDesc(stored), self.wanted)
+        return OldRecipe(stored, self.wanted, routine)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         if paddle.in_dynamic_mode() or framework.in_pir_mode():
-            return self.routine(*(inputs[position] for position in self.reads))
+            return self.routine(*inputs)
         return self._append_to_trace(inputs)
+
+    def _update(self, block: Any, op: Operator) -> None:
+        """Give the block's message the shapes and attributes that `op` has now."""
+        values = {f"in_{position}": value for position, value in enumerate(op.operands())}
+        values |= {f"out_{position}": value for position, value in zip(self.wanted, op.outputs)}
+        for variable in block.vars:
+            if (value := values.get(variable.name)) and value.shape:
+                tensor_type(variable).dims[:] = value.shape
+        original = old_ir_operator(block.ops[0], Value).attributes
+        changed = {name: new for name, new in op.attributes.items() if new != original.get(name)}
+        if "value" in changed:  # `fill_constant` prefers the number as text
+            changed["str_value"] = str(changed["value"])
+        for attribute in block.ops[0].attrs:
+            if (name := old_ir_name(op.kind, attribute.name)) in changed:
+                set_attribute(attribute, changed[name])
 
     def _append_to_trace(self, inputs: Sequence[Any]) -> list[Any]:
         program = core.ProgramDesc(self.program)
@@ -92,54 +125,8 @@ def names_written(op: Any) -> list[str]:
     return [name for slot in op.outputs for name in slot.arguments]
 
 
-@dataclass(frozen=True)
-class OldRecipe:
-    """A serialised program with one operator alone, and the positions of its outputs to return."""
-
-    program: bytes
-    wanted: tuple[int, ...]
-
-    @classmethod
-    def of(
-        cls, op: Any, variables: Mapping[str, Any], wanted: Sequence[int], versions: Any
-    ) -> OldRecipe:
-        """Take an operator's message. `versions` is the `op_version_map` of its program."""
-        program = _alone(op, variables)
-        # Without its version, Paddle takes an operator for an old one, and empties its `values`.
-        program.op_version_map.pair.extend(p for p in versions.pair if p.op_name == op.type)
-        return cls(program.SerializeToString(), tuple(wanted))
-
-    def function_for(self, op: Operator) -> Callable[..., list[Any]]:
-        program, inputs = proto.ProgramDesc.FromString(self.program), len(op.operands())
-        self._update(program.blocks[0], op)
-        stored = program.SerializeToString()
-        try:
-            routine, reads = _translated(program, inputs, self.wanted)
-        except (ValueError, RuntimeError, NotImplementedError, SystemError):
-            call = legacy_call(core.ProgramDesc(stored), self.wanted)
-            return _OldFunction(stored, call, tuple(range(inputs)), self.wanted)
-        return _OldFunction(stored, routine, reads, self.wanted)
-
-    def _update(self, block: Any, op: Operator) -> None:
-        """Give the block's message the shapes and attributes that `op` has now."""
-        values = {f"in_{position}": value for position, value in enumerate(op.operands())}
-        values |= {f"out_{position}": value for position, value in zip(self.wanted, op.outputs)}
-        for variable in block.vars:
-            if (value := values.get(variable.name)) and value.shape:
-                tensor_type(variable).dims[:] = value.shape
-        original = old_ir_operator(block.ops[0], Value).attributes
-        changed = {name: new for name, new in op.attributes.items() if new != original.get(name)}
-        if "value" in changed:  # `fill_constant` prefers the number as text
-            changed["str_value"] = str(changed["value"])
-        for attribute in block.ops[0].attrs:
-            if (name := old_ir_name(op.kind, attribute.name)) in changed:
-                set_attribute(attribute, changed[name])
-
-
-def _translated(
-    program: Any, inputs: int, wanted: Sequence[int]
-) -> tuple[Routine, tuple[int, ...]]:
-    """Return the routine for a program of one operator, and the positions of what it reads."""
+def _translated(program: Any, inputs: int, wanted: Sequence[int]) -> Routine:
+    """Return the routine for a program of one operator."""
     block = program.blocks[0]
     main = block.ops.pop()
     _restore_outputs(block, main)
@@ -153,8 +140,8 @@ def _translated(
     translated = pir.translate_to_pir(core.ProgramDesc(program.SerializeToString()))
     ops = translated.global_block().ops
     fetched = [item.operand_source(0) for item in ops if item.name() == "pd_op.fetch"]
-    routine, fed = routine_of([o for o in ops if o.name() not in _NOT_OPERATIONS], fetched)
-    return routine, tuple(value.get_defining_op().attrs()["col"] for value in fed)
+    computing = [op for op in ops if op.name() not in _NOT_OPERATIONS]
+    return routine_of(computing, fetched, lambda fed: fed.get_defining_op().attrs()["col"])
 
 
 def _restore_outputs(block: Any, op: Any) -> None:

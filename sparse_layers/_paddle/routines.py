@@ -16,7 +16,6 @@ import paddle
 
 from .operators import Operator, Unsupported, pir_name
 from .private import PrivateModule
-from .substitutes import SUBSTITUTES
 
 _C_ops = PrivateModule("paddle._C_ops", "running a loaded program")
 core = PrivateModule("paddle.base.core", "running a loaded program")
@@ -45,6 +44,7 @@ _LISTS_OF_INTEGERS = {
     *("shape", "starts", "ends", "strides", "steps", "sections", "repeat_times", "paddings"),
     *("kernel_size", "shifts", "output_size", "offsets"),
 }
+_BEFORE_THE_START = -(2**31) + 1
 _HOST_VALUES = 8  # a tensor up to this size that the program makes on the CPU holds sizes or axes
 
 
@@ -83,67 +83,51 @@ class _Call:
     """A function of `_C_ops`, its arguments, and the slots that its results go to."""
 
     name: str
-    arguments: tuple[Any, ...]
+    tensors: list[Any]
+    settings: dict[str, Any]  # by their names in `Operator.attributes`
     results: tuple[int, ...]
     public_results: tuple[int, ...]  # without those that only the backward pass needs
 
 
 @dataclass(frozen=True)
 class Routine:
-    """A few PIR operators as plain data, which can be copied, pickled and called."""
+    """A few PIR operators as plain data, which can be copied, pickled and called.
+
+    The routine of a single operator is that operator's `Recipe` too.
+
+    Attributes:
+        inputs: For each input's slot, its position among the arguments of a call.
+    """
 
     calls: tuple[_Call, ...]
-    inputs: tuple[int, ...]
+    inputs: dict[int, int]
     outputs: tuple[_Slot, ...]
 
-    def __call__(self, *inputs: Any) -> list[Any]:
-        slots = dict(zip(self.inputs, inputs))
+    def __call__(self, *arguments: Any) -> list[Any]:
+        slots = {slot: arguments[position] for slot, position in self.inputs.items()}
         for call in self.calls:
-            returned = _run(call.name, [_resolved(argument, slots) for argument in call.arguments])
+            returned = _run(call.name, _resolved([*call.tensors, *call.settings.values()], slots))
             values = returned if isinstance(returned, tuple) else (returned,)
             is_whole = len(values) == len(call.results)
             slots.update(zip(call.results if is_whole else call.public_results, values))
         return [_resolved(output, slots) for output in self.outputs]
 
-
-@dataclass(frozen=True)
-class PirRecipe:
-    """The routine of one PIR operator, and where each of its inputs is among the operands."""
-
-    routine: Routine
-    reads: tuple[int, ...]
-
-    def constants(self) -> dict[str, Any]:
-        """Return the settings that the program does not compute, by their names as attributes."""
-        return {name: value for name, value in self._settings() if not _is_computed(value)}
-
-    def function_for(self, op: Operator) -> Callable[..., list[Any]]:
-        (call,) = self.routine.calls
-        settings = [v if _is_computed(v) else op.attributes[name] for name, v in self._settings()]
-        tensors = call.arguments[: signatures()[call.name][0]]
-        changed = replace(call, arguments=(*tensors, *settings))
-        return replace(self, routine=replace(self.routine, calls=(changed,)))
-
-    def __call__(self, *operands: Any) -> list[Any]:
-        return self.routine(*(operands[position] for position in self.reads))
-
-    def _settings(self) -> list[tuple[str, Any]]:
-        (call,) = self.routine.calls
-        count, names = signatures()[call.name]
-        return list(zip(map(pir_name, names), call.arguments[count:]))
+    def function_for(self, op: Operator) -> Routine:
+        (call,) = self.calls
+        settings = {name: op.attributes.get(name, old) for name, old in call.settings.items()}
+        return replace(self, calls=(replace(call, settings=settings),))
 
 
-def _is_computed(setting: object) -> bool:
-    return isinstance(setting, (_Sizes, _Setting))
+def routine_of(ops: Sequence[Any], outputs: Sequence[Any], place: Callable[[Any], int]) -> Routine:
+    """Return a routine that runs live PIR `ops` and gives `outputs`.
 
-
-def routine_of(ops: Sequence[Any], outputs: Sequence[Any]) -> tuple[Routine, list[Any]]:
-    """Return a routine that runs live PIR `ops` and gives `outputs`, and the values that it reads.
+    Args:
+        place: Gives the position among the routine's arguments, for each use of an outside value.
 
     Raises:
         Unsupported: If Paddle has no function for one of the operators.
     """
-    recorder = _Recorder()
+    recorder = _Recorder(place)
     calls = tuple(map(recorder.call_of, ops))
     results = tuple(map(recorder.reference, outputs))
     needed: set[int] = {slot.number for slot in results}
@@ -151,10 +135,18 @@ def routine_of(ops: Sequence[Any], outputs: Sequence[Any]) -> tuple[Routine, lis
     for call in reversed(calls):  # which drops the constants that became arguments
         if needed.intersection(call.results):
             kept.append(call)
-            leaves = paddle.utils.flatten(call.arguments)
+            leaves = paddle.utils.flatten([call.tensors, call.settings])
             needed.update(leaf.number for leaf in leaves if isinstance(leaf, _Slot))
-    routine = Routine(tuple(reversed(kept)), tuple(recorder.inputs), results)
-    return routine, list(recorder.inputs.values())
+    return Routine(tuple(reversed(kept)), recorder.inputs, results)
+
+
+def constant_settings(op: Any) -> dict[str, Any]:
+    """Return the settings that PIR passes to a live operator as inputs, but that are constants."""
+    if (name := _function_for(op.name().partition(".")[2])) is None:
+        return {}
+    operands, parameters = zip(op.get_input_names(), op.operands_source()), signatures()[name][1]
+    found = {slot: _constant(slot, value) for slot, value in operands if slot in parameters}
+    return {parameter: value for parameter, value in found.items() if value is not None}
 
 
 def has_function(kind: str) -> bool:
@@ -165,9 +157,9 @@ def has_function(kind: str) -> bool:
 class _Recorder:
     """Numbers the values of a routine. Each use of a value that no call has made is an input."""
 
-    def __init__(self) -> None:
+    def __init__(self, place: Callable[[Any], int]) -> None:
         self.slots: dict[Hashable, int] = {}
-        self.inputs: dict[int, Any] = {}
+        self.inputs, self._place = dict[int, int](), place
 
     def call_of(self, op: Any) -> _Call:
         kind = op.name().partition(".")[2]
@@ -177,18 +169,18 @@ class _Recorder:
         attributes, (count, parameters) = op.attrs(), signatures()[name]
         if count + len(parameters) != len(operands) + len(op.get_attr_names()):
             raise Unsupported(kind)  # a call with the wrong arguments can crash Paddle
-        tensors, rest = list(map(self.reference, op.operands_source()[:count])), []
+        tensors, rest = list(map(self.reference, op.operands_source()[:count])), {}
         for parameter in parameters:
             if parameter in operands:
-                rest.append(self._setting(parameter, operands[parameter]))
+                rest[pir_name(parameter)] = self._setting(parameter, operands[parameter])
             elif parameter in attributes:
-                rest.append(plain(attributes[parameter], op))
+                rest[pir_name(parameter)] = plain(attributes[parameter], op)
             else:
                 raise Unsupported(kind)
         results = tuple(map(self._new_slot, op.results()))
         hidden = op.get_output_intermediate_status()
         public = tuple(slot for slot, is_hidden in zip(results, hidden) if not is_hidden)
-        return _Call(name, (*tensors, *rest), results, public)
+        return _Call(name, tensors, rest, results, public)
 
     def reference(self, value: Any) -> Any:
         """Return the slot of a value, a list of slots for a list, or None if it is unset."""
@@ -203,19 +195,13 @@ class _Recorder:
         if value.id in self.slots:
             return _Slot(self.slots[value.id])
         number = -1 - len(self.inputs)
-        self.inputs[number] = value
+        self.inputs[number] = self._place(value)
         return _Slot(number)
 
     def _setting(self, parameter: str, value: Any) -> Any:
         """Return an attribute that PIR passes as an input; a constant one as a number or list."""
-        source = _producer(value)
-        kind = source and source.name()
-        if kind == "pd_op.full_int_array":
-            return list(source.attrs()["value"])
-        if kind == "pd_op.full" and prod(source.attrs()["shape"]) == 1:
-            found = source.attrs()
-            number = found["value"] if "FLOAT" in found["dtype"].name else int(found["value"])
-            return [number] if parameter in _LISTS_OF_INTEGERS else number
+        if (constant := _constant(parameter, value)) is not None:
+            return constant
         found = self.reference(value)
         if isinstance(found, list):
             return _Sizes(found)
@@ -223,6 +209,19 @@ class _Recorder:
 
     def _new_slot(self, value: Any) -> int:
         return self.slots.setdefault(value.id, len(self.slots))
+
+
+def _constant(parameter: str, value: Any) -> Any:
+    """Return the number or list that a setting's value holds, or None if it is computed."""
+    source = _producer(value)
+    kind = source and source.name()
+    if kind == "pd_op.full_int_array":
+        return list(source.attrs()["value"])
+    if kind == "pd_op.full" and prod(source.attrs()["shape"]) == 1:
+        found = source.attrs()
+        number = found["value"] if "FLOAT" in found["dtype"].name else int(found["value"])
+        return [number] if parameter in _LISTS_OF_INTEGERS else number
+    return None
 
 
 def _producer(value: Any) -> Any:
@@ -301,8 +300,8 @@ def _as_sizes(tensors: list[Any]) -> list[Any]:
 def _run(name: str, arguments: list[Any]) -> Any:
     """Call a function of `_C_ops`, without changing any of its arguments."""
     is_eager = paddle.in_dynamic_mode()
-    if name in SUBSTITUTES:
-        return SUBSTITUTES[name](*arguments)
+    if name in _SUBSTITUTES:
+        return _SUBSTITUTES[name](*arguments)
     if name == "assign_value" and is_eager:  # where only the in-place form exists
         name, arguments = "assign_value_", [paddle.empty(*arguments[:2]), *arguments]
     elif name.endswith("_"):
@@ -310,3 +309,32 @@ def _run(name: str, arguments: list[Any]) -> Any:
     elif not is_eager and not hasattr(core.pir.ops, name):
         name += "_"
     return getattr(_C_ops, name)(*arguments)
+
+
+def _arg_extreme(name: str, x: Any, axis: Any, keepdims: bool, flatten: bool, dtype: Any) -> Any:
+    """Paddle 3.3's function takes the arguments of `paddle.argmax`, and aborts on its own."""
+    return getattr(paddle, name)(x, None if flatten else axis, keepdims, dtype.name.lower())
+
+
+def _strided_slice(x: Any, axes: Any, starts: Any, ends: Any, strides: Any) -> Any:
+    """Paddle 2 ends a reversed axis at -1, which Paddle 3 takes for the last element."""
+    is_constant = all(isinstance(n, int) for n in paddle.utils.flatten([ends, strides]))
+    if is_constant and not paddle.__version__.startswith("2."):
+        pairs = zip(ends, strides)
+        ends = [_BEFORE_THE_START if end == -1 and stride < 0 else end for end, stride in pairs]
+    return _C_ops.strided_slice(x, axes, starts, ends, strides)
+
+
+def _unstack(x: Any, axis: int, count: int) -> Any:
+    """Its own backward pass crashes unless every part is used."""
+    parts = _C_ops.split_with_num(x, count, axis)
+    return [paddle.squeeze(part, axis) for part in parts]
+
+
+# Stand-ins for the few functions of `_C_ops` that do not compute what their operator does.
+_SUBSTITUTES: dict[str, Callable[..., Any]] = {
+    "argmax": functools.partial(_arg_extreme, "argmax"),
+    "argmin": functools.partial(_arg_extreme, "argmin"),
+    "strided_slice": _strided_slice,
+    "unstack": _unstack,
+}

@@ -6,6 +6,7 @@ Each value is written once, and an operator's outputs are its main one and the o
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from .operators import (
     pir,
     value_of,
 )
-from .routines import LIST_PARTS, PirRecipe, core, has_function, plain, routine_of
+from .routines import LIST_PARTS, constant_settings, core, has_function, plain, routine_of
 
 # The operators that only connect others, by their names in `Operator.kind`.
 _WIRING = {"feed", "fetch", "data", "parameter", "combine", "shadow_output", "slice", "split"}
@@ -142,34 +143,28 @@ def _source(op: Any) -> Operator:
 
 def _runnable(found: Operator, value: Callable[[Any], Value]) -> Operator:
     """Return a live PIR operator with its recipe, and with nothing of Paddle's program."""
-    op, inputs, recipe = found.live, found.inputs, None
+    op, recipe = found.live, None
     slots = [list(_tensors_of(result)) for result in op.results()]
     used = [slot for slot in slots[1:] if not all(part.use_empty() for part in slot)]
     outputs = [part for slot in (*slots[:1], *used) for part in slot]
-    attributes = {name: plain(held, op) for name, held in found.attributes.items()}
-    try:
-        if not (outputs and op.name().startswith("pd_op.")):
-            raise Unsupported(found.kind)
-        routine, read = routine_of([op], outputs)
-    except Unsupported:
-        pass
-    else:
-        # PIR passes many settings as inputs. A constant one becomes an attribute.
-        constants = PirRecipe(routine, ()).constants()
-        attributes |= constants
-        inputs = {slot: values for slot, values in inputs.items() if slot not in constants}
-        free: list[Any] = [each.live.id for values in inputs.values() for each in values]
-        positions = []
-        for live in read:
-            positions.append(free.index(live.id))
-            free[positions[-1]] = None
-        recipe = PirRecipe(routine, tuple(positions))
+    is_paddles = op.name().startswith("pd_op.")
+    constants = constant_settings(op) if is_paddles else {}
+    inputs = {slot: values for slot, values in found.inputs.items() if slot not in constants}
+    free: list[Any] = [each.live.id for values in inputs.values() for each in values]
+
+    def place(live: Any) -> int:
+        position = free.index(live.id)
+        free[position] = None  # an operator may read one value twice
+        return position
+
+    with suppress(Unsupported):
+        recipe = routine_of([op], outputs, place) if is_paddles else None
     return Operator(
         found.kind,
         {slot: [value(each.live) for each in values] for slot, values in inputs.items()},
         [replace(value_of(live), live=None) for live in outputs],
-        attributes,
-        settings=found.settings | (found.inputs.keys() - inputs.keys()),
+        {name: plain(held, op) for name, held in found.attributes.items()} | constants,
+        settings=found.settings.union(constants),
         recipe=recipe,
     )
 

@@ -23,18 +23,8 @@ proto = PrivateModule("paddle.base.proto.framework_pb2", "reading saved programs
 
 PIR, OLD_IR, PARAMS, INFO = ".json", ".pdmodel", ".pdiparams", ".pdiparams.info"
 # NumPy dtypes by Paddle's dtype number. bfloat16 and the two float8 types are read as raw bits.
-_DTYPES: dict[int, Any] = {
-    0: "?",
-    1: "<i2",
-    2: "<i4",
-    3: "<i8",
-    4: "<f2",
-    5: "<f4",
-    6: "<f8",
-    20: "u1",
-    21: "i1",
-}
-_DTYPES |= {22: "<u2", 23: "<c8", 24: "<c16"}
+_DTYPES: dict[int, Any] = dict(enumerate(["?", "<i2", "<i4", "<i8", "<f2", "<f4", "<f8"]))
+_DTYPES |= {20: "u1", 21: "i1", 22: "<u2", 23: "<c8", 24: "<c16"}
 _DTYPES |= {
     n: np.dtype("u1", metadata={"name": f"float8_{kind}"})
     for n, kind in ((32, "e4m3fn"), (33, "e5m2"))

@@ -1,4 +1,4 @@
-"""The tracing state of `to_static` and `jit.save`, and their program caches."""
+"""Tracing by `to_static` and `jit.save`: its state, its programs and their caches."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
@@ -15,6 +15,7 @@ from paddle import Tensor, nn
 
 from .instances import search_heap
 from .layers import tensors_of
+from .operators import Value, framework, is_value, key_of, value_of
 from .private import PrivateModule, is_instance_of
 from .tensors import local_copies
 
@@ -66,6 +67,34 @@ def cleaning_up_failed_trace() -> Iterator[None]:
                 if isinstance(table, dict):
                     table.clear()
         raise
+
+
+class _Caller(nn.Layer):
+    """A layer that only calls a model, since Paddle does not trace the outermost layer's hooks."""
+
+    def __init__(self, model: nn.Layer) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.model(*args, **kwargs)
+
+
+def traced_program(
+    model: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, list[Value], dict[Hashable, Any]]:
+    """Return the program of a call, its outputs, and the model's tensors by their values' keys."""
+    caller = _Caller(model)
+    caller.training = model.training
+    with cleaning_up_failed_trace():
+        traced = paddle.jit.to_static(caller, full_graph=True).forward.get_concrete_program(
+            args, kwargs
+        )[0]
+    program = traced.main_program
+    results = [value_of(v) for v in paddle.utils.flatten(traced.outputs) if is_value(v)]
+    if isinstance(program, framework.Program):
+        return program, results, {tensor.name: tensor for tensor in traced.parameters}
+    return program, results, {key_of(value): tensor for tensor, value in zip(*traced.parameters)}
 
 
 def graph_value(tensor: Tensor) -> Any:

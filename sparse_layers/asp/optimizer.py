@@ -9,9 +9,9 @@ import paddle
 from paddle import nn, static
 
 from .. import _paddle
-from .. import optimizer as core
 from .._paddle import programs
 from ..masks import binding_of
+from ..optimizer import decorating
 from . import mask_pass, resuming
 from .registry import is_mask_key, mask_key
 
@@ -40,21 +40,21 @@ def decorate(optimizer: Optimizer) -> Optimizer:
     """
     # Static-mode wrappers have only `minimize`, so they would fail the core's check.
     if isinstance(optimizer, type) or not callable(getattr(optimizer, "minimize", None)):
-        core.check_optimizer(optimizer)
+        decorating.check_optimizer(optimizer)
     if _STATE_ATTRIBUTE in vars(optimizer):
         return optimizer
     state = vars(optimizer)[_STATE_ATTRIBUTE] = _State(optimizer)
     if _paddle.is_optimizer(optimizer):
-        core.decorate(optimizer)
+        decorating.decorate(optimizer)
         if paddle.in_dynamic_mode():
             state.models()  # now, so that no training step has to search
-        core.wrap_method(optimizer, "sharded_state_dict", _sharded_state_dict, state)
+        decorating.wrap_method(optimizer, "sharded_state_dict", _sharded_state_dict, state)
         for name in _paddle.UPDATE_METHODS:
-            core.wrap_method(optimizer, name, _update, state)
-        core.wrap_method(optimizer, "state_dict", _state_dict, state)
+            decorating.wrap_method(optimizer, name, _update, state)
+        decorating.wrap_method(optimizer, "state_dict", _state_dict, state)
         for name in ("set_state_dict", "load_state_dict"):
-            core.wrap_method(optimizer, name, _set_state_dict, state)
-    core.wrap_method(optimizer, "minimize", _minimize)
+            decorating.wrap_method(optimizer, name, _set_state_dict, state)
+    decorating.wrap_method(optimizer, "minimize", _minimize)
     return optimizer
 
 
@@ -73,7 +73,7 @@ class _State:
         """Return the models of the optimizer's parameters, which the first call searches for."""
         if self._models is None:
             self._models = _paddle.WeakRegistry()
-            for model in resuming.models_holding(core.parameters_of(self.optimizer)):
+            for model in resuming.models_holding(decorating.parameters_of(self.optimizer)):
                 self._models.add(model)
         return self._models.alive()
 
@@ -81,7 +81,9 @@ class _State:
 def _update(state: _State, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run an optimizer update. Before the first eager one, mask weights that are already N:M."""
     if not state.has_updated and paddle.in_dynamic_mode():
-        resuming.adopt_zeros(core.parameters_of(state.optimizer, in_step=True), state.models())
+        resuming.adopt_zeros(
+            decorating.parameters_of(state.optimizer, in_step=True), state.models()
+        )
         state.has_updated = True
     return method(*args, **kwargs)
 
@@ -109,7 +111,7 @@ def _minimize(
 def _state_dict(state: _State, method: Any, /) -> dict[str, Any]:
     """Return the optimizer's state dict, with each weight's mask added under ASP's key."""
     saved = dict(method())
-    for parameter in () if state.omits_masks else core.parameters_of(state.optimizer):
+    for parameter in () if state.omits_masks else decorating.parameters_of(state.optimizer):
         if binding := binding_of(parameter):
             mask = binding.mask.clone().astype(parameter.dtype)
             mask.name = mask_key(parameter.name)
@@ -132,7 +134,9 @@ def _sharded_state_dict(state: _State, method: Any, /, *args: Any, **kwargs: Any
 def _set_state_dict(state: _State, method: Any, /, state_dict: Mapping[str, Any]) -> Any:
     """Load an optimizer's state dict, and apply the masks in it to the optimizer's weights."""
     state_dict = {key: _paddle.untagged(value) for key, value in state_dict.items()}
-    updates = resuming.saved_masks(core.parameters_of(state.optimizer), state.models(), state_dict)
+    updates = resuming.saved_masks(
+        decorating.parameters_of(state.optimizer), state.models(), state_dict
+    )
     result = method({k: v for k, v in state_dict.items() if not is_mask_key(k)})
     resuming.install(updates)
     return result

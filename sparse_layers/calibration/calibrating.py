@@ -9,18 +9,18 @@ from dataclasses import replace
 from paddle import Tensor, nn
 
 from .. import _paddle
-from .._utils.progress import Progress
+from .._utils.progress import Clock
 from .._utils.tensors import exceeds, nonzero, overwrite, widened
+from ..data.batches import Batch
 from ..masks.distributed import Replicas
 from ..masks.update import CalibrationResult, MaskUpdate, kept_magnitude
 from ..methods.problem import Fisher, Solver, masked
 from ..model.copies import inference_copy, matching_weights
 from ..model.selectors import selector_for
 from ..model.weights import Weight
-from .batches import Batch, samplings_for
 from .fisher import measure_fishers
 from .pipeline import LayerCall, SequentialPipeline
-from .samples import Sampling
+from .samples import Sampling, samplings_for
 from .statistics import Statistics, refittable_biases, why_unobservable
 
 _FALLBACK = "pruned by magnitude: "
@@ -50,8 +50,8 @@ def calibrate(
     with inference_copy(model) as copied, _paddle.without_tf32():
         calibration = _Calibration(model, copied, updates, solver)
         if calibration.layers:
-            with closing(Progress("sparsify")) as progress:
-                calibration.run(batches, fishers, show or progress.show)
+            with closing(Clock("sparsify")) as clock:
+                calibration.run(batches, fishers, show or clock.show)
     return calibration.agreed_biases()
 
 

@@ -17,17 +17,17 @@ from paddle import Tensor, nn
 from .._utils.tables import listed
 from .._utils.tensors import FLOAT_DTYPES, is_finite, widened
 from .._utils.warnings import warn
+from ..data.batches import Batch, first_samples, shuffled
+from ..data.examples import tensors_in
+from ..evaluation.divergence import Divergence
+from ..evaluation.running import call, outputs_of
 from ..methods.problem import Fisher, damped, eigen
 from ..model.backward import BACKWARD_ERRORS, ready_for_backward
-from ..model.examples import call, tensors_in
-from ..model.inputs import channel_axis
 from ..model.interception import intercepting
 from ..model.selectors import selector_for
 from ..model.weights import Weight, list_layers, list_weights
-from .batches import Batch
-from .outputs import Divergence, outputs_of
+from .inputs import channel_axis
 from .samples import groups_of
-from .splitting import first_samples, shuffled
 
 _SAMPLES, _FEWEST_ROWS = 64, 2**12  # rows are the tokens or pixels of the layer with the most
 _TINY_HEAD = 4, 64  # outputs and inputs; PP-OCR's detector ends in 1 and 24

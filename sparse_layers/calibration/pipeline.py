@@ -13,9 +13,10 @@ from paddle import Tensor, nn
 from .. import _paddle
 from .._paddle import threads
 from .._utils.copying import deep_copy
-from ..model.examples import call, tensors_in
+from ..data.batches import Batch
+from ..data.examples import tensors_in
+from ..evaluation.running import call
 from ..model.interception import intercepting
-from .batches import Batch
 from .passes import PausablePass
 
 _BUDGET_VARIABLE = "SPARSE_LAYERS_CALIBRATION_GB"

@@ -14,8 +14,9 @@ from .. import _paddle
 from .._paddle.private import paddle_class_name
 from .._utils.arrays import Array
 from .._utils.tensors import FLOAT_DTYPES, widened
+from ..data.batches import Batch
+from ..data.padding import spread_over
 from ..model.layer_types import CONVOLUTIONS, FUSED_LINEAR, LINEARS, TRANSPOSED, layouts_of
-from .padding import spread_over
 
 _PIECE_SIZE = 2**23  # values in one piece of samples
 _ENOUGH_SAMPLES, _ENOUGH_PER_COLUMN = 2**15, 32  # more than both would barely change the moments
@@ -42,6 +43,11 @@ class Sampling(NamedTuple):
         if len(places) <= 2 * enough:
             return places
         return np.sort(np.random.default_rng(self.seed).choice(places, enough, replace=False))
+
+
+def samplings_for(batches: Sequence[Batch]) -> list[Sampling]:
+    total = sum(batch.size for batch in batches)
+    return [Sampling(b.real, b.size / total if total else 1, i) for i, b in enumerate(batches)]
 
 
 def groups_of(layer: nn.Layer) -> int:

@@ -10,16 +10,8 @@ from dataclasses import replace
 from math import prod
 
 from .._paddle.operators import Operator, Value
-from ..graph.meanings import (
-    Family,
-    channel_axis,
-    factors_of,
-    family_of,
-    flattened_from,
-    is_known,
-    main_input,
-    operand,
-)
+from ..graph import meanings
+from ..graph.meanings import Family, main_input, operand
 
 # A tie with a single axis means that the order of that axis does not matter to the operator.
 Ties = Iterator[list[tuple[Value, int]]]
@@ -28,7 +20,7 @@ Ties = Iterator[list[tuple[Value, int]]]
 def ties_of(op: Operator) -> Ties:
     """Yield the lists of axes that `op` requires to share one order; none if `op` has no rule."""
     # An in-place write may affect unknown values, but batch norm writes only to its statistics.
-    rule = None if op.overwrites and op.kind != "batch_norm" else _RULES.get(family_of(op))
+    rule = None if op.overwrites and op.kind != "batch_norm" else _RULES.get(meanings.family_of(op))
     for tie in rule(op) if rule else ():
         # Even if a rule ties them, axes of different or unknown lengths cannot share an order.
         if len({value.shape[axis] for value, axis in tie}) == 1 and tie[0][0].shape[tie[0][1]] > 0:
@@ -37,7 +29,7 @@ def ties_of(op: Operator) -> Ties:
 
 def name_of(op: Operator) -> str:
     """Return the operator's name for a message, with "in place" if that disabled its rule."""
-    return f"{op.kind} in place" if op.overwrites and family_of(op) in _RULES else op.kind
+    return f"{op.kind} in place" if op.overwrites and meanings.family_of(op) in _RULES else op.kind
 
 
 def _any_order(*values: Value) -> Ties:
@@ -70,9 +62,10 @@ def _elementwise(op: Operator) -> Ties:
 
 def _matmul(op: Operator) -> Ties:
     """Tie the axes of a matrix product: the two reduced axes, the rows, columns and batch axes."""
-    (left, transposes_x), (right, transposes_y) = factors_of(op)
+    (left, transposes_x), (right, transposes_y) = meanings.factors_of(op)
     x, y, result = operand(op, left), operand(op, right), op.outputs[0]
-    if not is_known(op) or flattened_from(op) is not None or min(len(x.shape), len(y.shape)) < 2:
+    is_plain = meanings.is_known(op) and meanings.flattened_from(op) is None
+    if not is_plain or len(x.shape) < 2 or len(y.shape) < 2:
         return
     x_in, x_out = (-2, -1) if transposes_x else (-1, -2)
     y_in, y_out = (-1, -2) if transposes_y else (-2, -1)
@@ -88,7 +81,7 @@ def _matmul(op: Operator) -> Ties:
 def _convolution(op: Operator) -> Ties:
     """Tie a convolution's channels to its kernel's axes, if it is ungrouped or depthwise."""
     x, kernel, result = main_input(op), operand(op, "filter"), op.outputs[0]
-    channel, groups = channel_axis(op), op.attributes["groups"]
+    channel, groups = meanings.channel_axis(op), op.attributes["groups"]
     inputs, outputs = (0, 1) if op.kind.endswith("transpose") else (1, 0)
     if groups == 1:
         yield from ([(x, channel), (kernel, inputs)], [(result, channel), (kernel, outputs)])
@@ -106,7 +99,11 @@ def _per_channel(op: Operator) -> Ties:
         and op.attributes.get("mode") != "element"
     ):
         vector_axes = [(vector, 0) for vector in vectors if prod(vector.shape) > 1]
-        yield [(x, channel_axis(op)), (op.outputs[0], channel_axis(op)), *vector_axes]
+        yield [
+            (x, meanings.channel_axis(op)),
+            (op.outputs[0], meanings.channel_axis(op)),
+            *vector_axes,
+        ]
 
 
 def _layer_norm(op: Operator) -> Ties:

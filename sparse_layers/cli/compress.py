@@ -6,13 +6,15 @@ import argparse
 from typing import Any
 
 from .._utils.arguments import as_keyword
-from ..compression import compress
-from ..compression.judging import NAMES
+from ..compression.compress import compress
+from ..data import files as data_files
+from ..deploy.model_folders import Replacement
+from ..evaluation import running
+from ..evaluation.metrics import METRICS
 from ..graph.loading import load_program
 from ..model.layer_types import has_packed_layers
 from ..reporting import plots
-from . import data_files, model_folders
-from .console import announce, parse_number, show
+from .console import NEEDS_KERNELS, add_data, add_folders, announce, parse_number, show
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -20,12 +22,12 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         "Find the fastest model within a drop in score, and write a folder that stands in for it."
     )
     parser = commands.add_parser("compress", help=about, description=about)
-    model_folders.add_arguments(parser)
-    data_files.add_arguments(parser, required=True)
+    add_folders(parser)
+    add_data(parser, required=True)
     parser.add_argument(
         "--metric",
         type=as_keyword,
-        choices=NAMES,
+        choices=list(METRICS),
         default="cosine",
         help="how outputs are compared with the source's: cosine (the default), or argmax for "
         "classifiers and recognisers",
@@ -46,7 +48,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(options: argparse.Namespace) -> int:
-    replacement = model_folders.Replacement(options.source, options.target)
+    replacement = Replacement(options.source, options.target, announce)
     plot = None if options.plot is None else plots.checked_target(options.plot)
     if plot:
         replacement.check_beside(plot)
@@ -61,15 +63,16 @@ def run(options: argparse.Namespace) -> int:
         max_drop=options.max_drop,
         precision=options.precision,
         minutes=options.minutes,
-        example=example,
+        example=example.inputs,
         include=options.include,
         exclude=options.exclude or (),
     )
     announce(f"writing {options.target}")
-    replacement.write(result.fast, [example])
+    with replacement.writing(result.fast) as prefix:
+        next(running.run(prefix, [example]))  # raises if the files cannot be served
     show(str(result))
     if has_packed_layers(result.fast):
-        show(model_folders.NEEDS_KERNELS)
+        show(NEEDS_KERNELS)
     if plot:
         result.plot(plot)
     return 0

@@ -1,13 +1,48 @@
-"""What the commands share: reading a pattern, and printing results, progress and warnings."""
+"""What the commands share: their arguments, and printing results, progress and warnings."""
 
 from __future__ import annotations
 
 import argparse
 import sys
 
+from .._utils import files
 from .._utils.arguments import parsed_number
 from .._utils.tables import printable
 from ..patterns import Pattern, as_pattern
+
+NEEDS_KERNELS = "call sparse_layers.load_kernels() before a predictor opens this model"
+
+
+def add_folders(parser: argparse.ArgumentParser) -> None:
+    about = "an exported model: its folder, its prefix, or one of its files"
+    parser.add_argument("source", metavar="SOURCE", type=files.as_path, help=about)
+    parser.add_argument("target", metavar="TARGET", type=files.as_path, help="a new folder")
+    for flag, verb in (("--include", "prune only"), ("--exclude", "do not prune")):
+        about = f"{verb} these layers, named as by inspect; may be repeated"
+        parser.add_argument(flag, action="append", type=_layer_glob, metavar="GLOB", help=about)
+
+
+def add_data(parser: argparse.ArgumentParser, required: bool) -> None:
+    parser.add_argument(
+        "--data",
+        metavar="FILE",
+        type=files.as_path,
+        required=required,
+        help="real inputs, preprocessed, with samples along the first axis: a .npy file, or a .npz "
+        "with an array for each input by name",
+    )
+    parser.add_argument(
+        "--batch-size",
+        metavar="N",
+        type=int,
+        default=1,
+        help="the batch size that you will serve, for which kernels are chosen (default: 1)",
+    )
+
+
+def _layer_glob(text: str) -> str:
+    """Return a layer's name for its weight's, which is what `inspect` prints."""
+    return text.strip().removesuffix(".w_0")
 
 
 def parse_pattern(text: str) -> Pattern:

@@ -11,33 +11,34 @@ import numpy as np
 from .._utils.arguments import as_keyword
 from .._utils.arrays import Array
 from .._utils.warnings import warn
-from ..deploy.kernels import accelerate, load_kernels
-from ..deploy.kernels.checking import output_error
+from ..data import files as data_files
+from ..data.batches import Batch, hold_out_evenly
+from ..deploy.kernels.accelerate import accelerate
+from ..deploy.kernels.building import load_kernels
+from ..deploy.model_folders import Replacement
+from ..evaluation.metrics import CENTRED_ERROR, Reference
 from ..graph.graph import Input
 from ..graph.loading import load_program
-from ..model.examples import counted, outputs_on
 from ..model.layer_types import has_packed_layers
 from ..patterns import EXISTING, NM, Block, is_existing
 from ..pruning import sparsify
 from ..reporting import report
-from . import data_files, model_folders
-from .console import announce, parse_pattern, show
+from .console import NEEDS_KERNELS, add_data, add_folders, announce, parse_pattern, show
 
-_CHECKED_BATCHES = 4
 _LARGE_CHANGE = 0.25
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
     about = "Prune an exported model, and write a folder that can stand in for it."
     parser = commands.add_parser("prune", help=about, description=about)
-    model_folders.add_arguments(parser)
+    add_folders(parser)
     parser.add_argument(
         "--pattern",
         type=lambda text: EXISTING if is_existing(text) else parse_pattern(text),
         help='2:4 (the default), a sparsity such as 0.8, existing, or "50%% blocks of 1x4" '
         "(the default with --accelerate int8, which skips no other zeros)",
     )
-    data_files.add_arguments(parser, required=False)
+    add_data(parser, required=False)
     parser.add_argument(
         "--accelerate",
         type=as_keyword,
@@ -48,19 +49,20 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(options: argparse.Namespace) -> int:
-    replacement = model_folders.Replacement(options.source, options.target)
+    replacement = Replacement(options.source, options.target, announce)
     announce(f"loading {replacement.program}")
     model = load_program(replacement.program)
-    batches, checked, example = None, list[data_files.Batch](), None
+    batches, checked, example = None, list[Batch](), None
     if options.data:
         arrays = data_files.read_arrays(options.data, model.inputs)
-        batches, checked = _fitted_and_held_out(arrays, model.inputs)
-        example = data_files.split(arrays, model.inputs, options.batch_size)[0]
+        small = data_files.small_batches(arrays, model.inputs)
+        batches, checked = hold_out_evenly(small, every=8, most=4)
+        example = data_files.split(arrays, model.inputs, options.batch_size)[0].inputs
     if options.accelerate:
         example = example or _blank_example(model.inputs, options)
         load_kernels()
     model.eval()
-    before = [output for batch in checked for output in outputs_on(model, batch)]
+    reference = Reference(model, checked, CENTRED_ERROR)
 
     pattern = options.pattern or (Block(0.5, (1, 4)) if options.accelerate == "int8" else NM(2, 4))
     announce(f"pruning to {pattern}" + (f", on {len(batches)} batches" if batches else ""))
@@ -70,25 +72,17 @@ def run(options: argparse.Namespace) -> int:
         model = accelerate(model, example, precision=options.accelerate)
 
     announce(f"writing {options.target}")
-    after = replacement.write(model, checked)
+    with replacement.writing(model) as prefix:
+        change = reference.compare(prefix).loss if checked else None
     show(str(report(model)))
     if checked or pattern != EXISTING:
-        _show_change(after, before)
+        _show_change(change, has_data=bool(checked))
     if has_packed_layers(model):
-        show(model_folders.NEEDS_KERNELS)
+        show(NEEDS_KERNELS)
     return 0
 
 
-def _fitted_and_held_out(
-    arrays: data_files.Batch, inputs: Sequence[Input]
-) -> tuple[list[data_files.Batch], list[data_files.Batch]]:
-    """Split the samples into batches, and hold out every eighth, or else the last."""
-    batches = data_files.small_batches(arrays, inputs)
-    held_out = range(min(7, len(batches) - 1) or 1, len(batches), 8)[:_CHECKED_BATCHES]
-    return [b for i, b in enumerate(batches) if i not in held_out], [batches[i] for i in held_out]
-
-
-def _blank_example(inputs: Sequence[Input], options: argparse.Namespace) -> data_files.Batch:
+def _blank_example(inputs: Sequence[Input], options: argparse.Namespace) -> dict[str, Array]:
     """Return inputs of ones, which are enough to time float32 kernels if their sizes are known."""
     if options.accelerate == "int8":
         raise ValueError("--accelerate int8 needs --data, to fit the rounding and check its error")
@@ -100,13 +94,10 @@ def _blank_example(inputs: Sequence[Input], options: argparse.Namespace) -> data
     return {n: np.ones([size if s < 0 else s for s in shape], kind) for n, shape, kind in inputs}
 
 
-def _show_change(after: list[Array], before: list[Array]) -> None:
+def _show_change(change: float | None, has_data: bool) -> None:
     """Say how far the outputs moved, and warn if that is far or unknown."""
-    # Without the mean, which would hide the change in logits that share an offset.
-    means = [o[counted(o)].mean() if o.dtype.kind == "f" and o.size > 1 else 0 for o in before]
-    change = output_error(*([o - m for o, m in zip(side, means)] for side in (after, before)))
     if change is None:
-        cause = "their shapes changed" if before else "that takes --data with several samples"
+        cause = "their shapes changed" if has_data else "that takes --data with several samples"
         warn(f"the change in the outputs was not measured: {cause}. Check the model's accuracy")
         return
     show(f"in the predictor, the outputs changed by up to {change:.1%} on held-out samples")

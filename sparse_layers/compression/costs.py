@@ -1,29 +1,66 @@
-"""Measuring what pruning each weight costs a model's outputs."""
+"""Measuring what pruning each weight costs a model's outputs, and what it saves in time."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from math import inf
+from typing import Any, NamedTuple
 
 import numpy as np
 from paddle import Tensor, nn
 
+from .._utils.progress import Clock
 from .._utils.tensors import overwrite
-from ..calibration.batches import Batch, samplings_for
-from ..calibration.outputs import Reference
+from ..calibration.fisher import measure_fishers
+from ..calibration.samples import samplings_for
 from ..calibration.statistics import Statistics, refittable_biases, why_unobservable
+from ..data.batches import Batch, first_samples
+from ..data.examples import tensors_in
+from ..deploy.kernels.profile import Profile
+from ..evaluation.divergence import Targets
+from ..evaluation.running import call
 from ..methods.admm import admm_sweep
 from ..methods.problem import Fisher
-from ..model.examples import call, tensors_in
 from ..model.interception import intercepting
 from ..model.selectors import selector_for
 from ..model.weights import Weight
-from .clock import Clock
-from .levels import Levels
+from ..patterns import NM, Block, Pattern, Unstructured
+from .plan import Option
 
 _MEASURABLE_ERROR = 1e-4
+_STEPS = 20
+_MEASURED = (0.4, 0.7, 0.9)
+# Shares of the whole time: for one pass over the calibration data, and for all layers' passes.
+_FOR_A_PASS, _FOR_MEASURING = 0.02, 0.1
+_ENOUGH_SAMPLES, _MEASURED_SAMPLES = 4096, 64
+_TIMED = (0.3, 0.6, 0.9)
+# Pruning for less than this share of the model's time risks accuracy for a gain within the noise.
+_LEAST_SAVING = 0.002
+
+
+class Levels:
+    """The patterns that differ from one pattern only in their sparsity.
+
+    Attributes:
+        offered: The sparsities that a layer may get, in rising order.
+        measured: The few of those at which layers are measured.
+        is_continuous: Whether the sparsities between the offered ones exist too.
+    """
+
+    def __init__(self, like: Pattern) -> None:
+        self._like, self.is_continuous = like, not isinstance(like, NM)
+        steps = like.m if isinstance(like, NM) else _STEPS
+        self.offered = tuple(step / steps for step in range(1, steps))
+        nearest = {min(self.offered, key=lambda s: abs(s - wanted)) for wanted in _MEASURED}
+        self.measured = self.offered if steps <= 4 else tuple(sorted(nearest))
+
+    def pattern(self, sparsity: float) -> Pattern:
+        like = self._like
+        if isinstance(like, NM):
+            return NM(round(like.m * (1 - sparsity)), like.m, transposable=like.transposable)
+        return Block(sparsity, like.shape) if isinstance(like, Block) else Unstructured(sparsity)
 
 
 @dataclass(frozen=True)
@@ -78,7 +115,7 @@ def measure_curves(
     model: nn.Layer,
     statistics: Mapping[Weight, Statistics],
     levels: Levels,
-    reference: Reference,
+    targets: Targets,
     clock: Clock,
 ) -> dict[Weight, Curve]:
     """Prune each weight on its own to a few sparsities, and compare the model's outputs."""
@@ -91,7 +128,7 @@ def measure_curves(
             errors.append(problem.error(solution.weight) if fit else 1.0)
             if fit and errors[-1] > _MEASURABLE_ERROR:
                 with _with_values([(weight.tensor, fit.values), (own.bias, fit.bias)]):
-                    distance = reference.distance_of(model, power=0.5)
+                    distance = targets.distance_of(model, power=0.5)
                 gains.append(min(distance / errors[-1] ** 2, 1e20))
         # One measurement is noisy, so all of a layer's share one gain.
         seen = [gain for gain in gains if gain > 0]
@@ -109,3 +146,64 @@ def _with_values(changes: Iterable[tuple[Tensor | None, Tensor | None]]) -> Iter
                 stack.callback(overwrite, tensor, tensor.detach().clone())
                 overwrite(tensor, values)
         yield
+
+
+class Measurements(NamedTuple):
+    """What the search knows of a model before its first trial.
+
+    Attributes:
+        options: The ways to run each weight that a kernel can take. Their savings are seconds.
+        fishers: For calibrating those weights.
+        batches: As many as there is time to calibrate each trial on.
+    """
+
+    options: dict[Weight, list[Option]]
+    fishers: dict[str, Fisher]
+    batches: list[Batch]
+
+
+def measure_options(
+    profile: Profile,
+    weights: Sequence[Weight],
+    batches: Sequence[Batch],
+    seconds: float,
+    levels: Levels,
+    clock: Clock,
+) -> Measurements:
+    """Measure these weights of a profile's own model, whose best time so far is `seconds`."""
+    model = profile.model
+    errors = {w: profile.of(w).int8_error for w in weights if not profile.of(w).obstacle}
+    usable = [w for w in errors if not profile.is_int8 or errors[w] not in (None, inf)]
+    used = []
+    for batch in clock.at_most(_FOR_A_PASS * clock.limit, first_samples(batches, _ENOUGH_SAMPLES)):
+        clock.tick(0, "reading the data")
+        call(model, batch.inputs)
+        used.append(batch)
+    fishers = measure_fishers(model, usable, used, clock.tick)
+    statistics, _ = collect_statistics(model, usable, fishers, used, clock)
+    runs = max(1, len(statistics) * len(levels.measured))
+    probes = first_samples(used, _MEASURED_SAMPLES)
+    targets = Targets(model, clock.at_most(_FOR_MEASURING * clock.limit / runs, probes))
+    curves, options = measure_curves(model, statistics, levels, targets, clock), {}
+    for index, (weight, curve) in enumerate(curves.items()):
+        clock.tick(index / len(curves), "timing kernels")
+        times = profile.times(weight, [None, *map(levels.pattern, _TIMED)])
+        options[weight] = _options(curve, errors[weight], levels, times, seconds)
+    clock.note(f"measured {len(options)} weights")
+    return Measurements(options, fishers, used)
+
+
+def _options(
+    curve: Curve, int8_error: float | None, levels: Levels, times: list[float], total: float
+) -> list[Option]:
+    """Return a weight's options from its times. Without an error, none is int8."""
+    is_int8 = int8_error is not None
+    dense, unpruned, *pruned = times
+    slope, intercept = np.polyfit(_TIMED, pruned, 1)
+    rounding = curve.gain * (int8_error or 0) ** 2
+    to_beat = (min(dense, unpruned) if is_int8 else dense) - _LEAST_SAVING * total
+    return [Option(0, dense - unpruned, rounding, True)] * is_int8 + [
+        Option(s, dense - intercept - slope * s, rounding + curve.cost(s), is_int8)
+        for s in levels.offered
+        if s >= (_TIMED[0] if is_int8 else 0.5) and slope < 0 and intercept + slope * s < to_beat
+    ]

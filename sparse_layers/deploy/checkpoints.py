@@ -25,7 +25,7 @@ from ..masks.update import MaskUpdate
 from ..model.masking import attach_masks, forget_traces, remove_masks, warn_before_saving
 from ..model.plan import Plan, check_room_for_mask
 from ..model.weights import Weight, list_layers, list_weights
-from ..optimizer import copy_to_master_weights
+from ..optimizer.updates import copy_to_master_weights
 from ..patterns import Pattern
 from ..patterns.detection import pattern_satisfied
 from ..patterns.unstructured import parent_pattern

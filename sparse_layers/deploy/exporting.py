@@ -137,12 +137,11 @@ def _save_program(model: nn.Layer, prefix: Path, specs: list[Any]) -> None:
         ) from error
     # Paddle's writers do not notice a full disk, and may stop between two tensors.
     try:
-        file = program_file(prefix)
-        editing.drop_origins(file)
-        editing.narrow_floats(file, for_onnx_only=False)
-        parse_graph(file)
+        parse_graph(file := program_file(prefix))
     except (ValueError, FileNotFoundError) as error:
         raise OSError("the program was not written whole; is the disk full?") from error
+    editing.drop_origins(file)
+    editing.narrow_floats(file, for_onnx_only=False)
 
 
 def _save_without_unused_inputs(model: nn.Layer, prefix: Path, specs: list[Any]) -> None:

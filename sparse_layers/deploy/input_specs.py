@@ -9,7 +9,7 @@ from typing import Any
 from paddle import nn, static
 
 from .. import _paddle
-from ..model.examples import as_tensors
+from ..data.examples import as_tensors
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)

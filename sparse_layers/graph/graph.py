@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -73,7 +73,7 @@ class Graph:
 
     def reads(self, key: Hashable) -> int:
         """Count how often a value is read. Being an output of the graph counts too."""
-        return len(self.readers(key)) + self._returned[key]
+        return len(self.readers(key)) + sum(value.key == key for value in self.outputs)
 
     def writer(self, value: Value) -> Operator | None:
         """Return the operator whose main output is `value`."""
@@ -154,10 +154,6 @@ class Graph:
                 for key in op.keys(slot):
                     found[key].append((slot, op))
         return found
-
-    @cached_property
-    def _returned(self) -> Counter[Hashable]:
-        return Counter(value.key for value in self.outputs)
 
     @cached_property
     def _writers(self) -> dict[Hashable, Operator]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from .._paddle import programs, runnable, saved, traces
+from .._paddle import programs, runnable, saved, tracing
 from .._paddle.operators import Operator, is_value, value_of
 from . import screening
 from .files import files_with_tensors, records_beside
@@ -30,7 +30,7 @@ def parse_graph(file: Path) -> Graph:
         FileNotFoundError: If the weights are missing.
         ValueError: If a file is in another format, truncated or damaged, or the two do not match.
     """
-    graph = _declared(map(_with_named_slots, saved.read_operators(file)))
+    graph = _declared(map(_with_named_slots, saved.read_operators(file)), {})
     if not graph.stored:
         return graph
     # The weights file stores no names. Its tensors are in the sorted order of their names.
@@ -44,7 +44,12 @@ def parse_graph(file: Path) -> Graph:
     ):
         where = f'"{files[0]}"' if len(files) == 1 else f'a file beside "{file}"'
         raise ValueError(f"{where} is truncated, or holds the weights of another program")
-    return replace(graph, tensors=dict(zip(names, arrays)))
+    stored = dict(graph.stored)
+    for key, record in records_beside(file).items():
+        if key in stored and record:
+            name = str(record.get("structured_name", key))
+            stored[key] = Stored(name, stored[key].shape, trainable=not record.get("stop_gradient"))
+    return replace(graph, stored=stored, tensors=dict(zip(names, arrays)))
 
 
 def load_graph(file: Path) -> Graph:
@@ -56,23 +61,12 @@ def load_graph(file: Path) -> Graph:
     """
     parsed = parse_graph(file)
     screening.check_operators(file, parsed)
-    records = records_beside(file)
     try:
-        graph = _declared(runnable.read_operators(file))
+        graph = _declared(runnable.read_operators(file), parsed.stored)
     except (ValueError, RuntimeError, LookupError, NotImplementedError) as error:
         raise ValueError(f'Paddle {paddle.__version__} cannot read "{file}": {error}') from error
-    stored = dict(graph.stored)
-    for key, record in records.items():
-        if key in stored and record:
-            name = str(record.get("structured_name", key))
-            stored[key] = stored[key]._replace(name=name, trainable=not record.get("stop_gradient"))
-    graph = replace(
-        graph,
-        output_names=parsed.output_names,
-        stored=stored,
-        tensors=parsed.tensors,
-        is_pir=file.suffix == saved.PIR,
-    )
+    is_pir = file.suffix == saved.PIR
+    graph = replace(graph, output_names=parsed.output_names, tensors=parsed.tensors, is_pir=is_pir)
     screening.check_graph(file, graph)
     return graph
 
@@ -83,7 +77,7 @@ def trace_graph(model: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     Pass a copy, since tracing modifies the model. `deploy.exporting.graph_of` gives a graph of a
     live model that can run.
     """
-    program, outputs, tensors = traces.traced_program(model, args, kwargs)
+    program, outputs, tensors = tracing.traced_program(model, args, kwargs)
     stored = {key: Stored(tensor.name, tuple(tensor.shape)) for key, tensor in tensors.items()}
     return Graph(programs.operators(program), outputs=outputs, stored=stored, program=program)
 
@@ -94,8 +88,8 @@ def program_graph(program: Any, outputs: Any = ()) -> Graph:
     return Graph(programs.operators(program), outputs=values, program=program)
 
 
-def _declared(operators: Iterable[Operator]) -> Graph:
-    """Return the graph of a file's operators, with what their declarations say in its fields."""
+def _declared(operators: Iterable[Operator], known: Mapping[Hashable, Stored]) -> Graph:
+    """Return the graph of a file's operators, whose declarations add to the `known` tensors."""
     by_kind: dict[str, list[Operator]] = {kind: [] for kind in _DECLARATIONS}
     computing: list[Operator] = []
     for op in operators:
@@ -104,7 +98,7 @@ def _declared(operators: Iterable[Operator]) -> Graph:
         sorted(by_kind[kind], key=lambda op: op.attributes.get("col", 0))
         for kind in ("feed", "fetch")
     )
-    stored: dict[Hashable, Stored] = {}
+    stored = dict(known)
     for op in by_kind["parameter"]:
         key, shape = op.outputs[0].key, op.outputs[0].shape
         stored[key] = stored.get(key, Stored(str(key), shape))._replace(**op.attributes)

@@ -13,7 +13,7 @@ from ppcls.engine import engine
 from ppcls.utils import logger, save_load
 
 from ..config import from_config
-from ..optimizer import decorate
+from ..optimizer.decorating import decorate
 from ..pruning import sparsify
 from .ema import ModelEMA
 from .inference import apply_stored_masks, check_at_target, warn_if_short_of_target, without_masks

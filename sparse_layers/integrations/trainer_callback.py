@@ -19,7 +19,7 @@ from ..masks import hooks, pruned_values
 from ..masks.schedule_entry import Position
 from ..model.selectors import Selection, as_list
 from ..model.weights import list_layers, list_weights
-from ..optimizer import decorate_updates
+from ..optimizer.decorating import decorate_updates
 from ..patterns import EXISTING, is_existing
 from ..pruning import sparsify
 from ..schedules import Schedule

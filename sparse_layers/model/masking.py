@@ -12,7 +12,7 @@ from .._utils.interrupts import uninterrupted
 from .._utils.warnings import warn
 from ..masks import Binding, GlobalGroup, ScheduleEntry, hooks, loading, schedules_of
 from ..masks.update import MaskUpdate
-from ..optimizer import copy_to_master_weights, mask_master_weights
+from ..optimizer.updates import copy_to_master_weights, mask_master_weights
 from .plan import Plan
 from .weights import Weight, forget_reasons, list_layers, list_weights
 

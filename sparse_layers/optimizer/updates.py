@@ -30,7 +30,7 @@ class DecoratedOptimizer:
         _decorated.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"saves_positions": True, "waiting": []} | state)
+        vars(self).update(state)
         _decorated.add(self)
 
     def check_mode(self) -> None:

@@ -9,7 +9,7 @@ from paddle import Tensor
 from .. import _paddle
 from .._utils.arrays import Array
 from ..masks.distributed import Sharding
-from ..optimizer import live_optimizers_of
+from ..optimizer.updates import live_optimizers_of
 
 
 def optimizers_to_reorder(tensors: list[Tensor]) -> list[Any]:

@@ -15,12 +15,15 @@ from .._utils.arguments import checked_int
 from .._utils.arrays import Array
 from .._utils.interrupts import uninterrupted
 from .._utils.tensors import widened
+from ..calibration.inputs import InputMoments, measure_inputs
 from ..channels.groups import Axis, ChannelGroups
+from ..data.batches import Batch
+from ..data.examples import arguments_of, as_tensors
+from ..evaluation.metrics import Reference, changed_values
+from ..evaluation.running import check_has_outputs
 from ..graph.graph import Graph
 from ..graph.reading import trace_graph
 from ..model.copies import inference_copy, matching_weights, unwrapped
-from ..model.examples import arguments_of, as_tensors, largest, outputs_on
-from ..model.inputs import InputMoments, measure_inputs
 from ..model.layer_types import REORDERINGS
 from ..model.plan import Patterns, make_plan
 from ..model.weights import Weight, list_layers, list_weights
@@ -77,12 +80,8 @@ def permute_channels(
         raise ValueError(f"{weight} has a mask; permute_channels goes before sparsify")
     groups = make_plan(named_layers, pattern, None, (), ()).groups
     patterns = {weight: permutable(own) for own, weights in groups for weight in weights}
-    expected = _outputs_after_reordering(model, example, [])
-    if not expected:
-        raise ValueError("the model must return tensors, or tuples, lists or dicts of them")
-    if any(np.isnan(output).any() for output in expected):
-        raise ValueError("the model gives NaN on the example, so its outputs cannot be checked")
     tensors = _paddle.tensors_of(model)
+    reference = _reference_for(model, example, tensors[0].dtype)
     optimizers = optimizers_to_reorder(tensors)
     channel_sets = _channels_of(model, _trace_groups(model, example), list(patterns))
     spreads = _input_spreads(
@@ -103,7 +102,7 @@ def permute_channels(
             channels.reason = "no order keeps more"
         else:
             channels.order = order
-    _check_same(expected, _outputs_after_reordering(model, example, channel_sets), tensors[0].dtype)
+    _check_same_after_reordering(model, channel_sets, reference)
     with uninterrupted():
         _reorder(tensors, channel_sets, optimizers)
         vars(unwrapped(model))[REORDERINGS] = vars(unwrapped(model)).get(REORDERINGS, 0) + 1
@@ -142,14 +141,29 @@ def _input_spreads(model: nn.Layer, example: Any, weights: list[Weight]) -> dict
     return spreads
 
 
-def _outputs_after_reordering(
-    model: nn.Layer, example: Any, channel_sets: list[_Channels]
-) -> list[Array]:
-    """Return the outputs of a copy of the model in which these channels have their new order."""
+def _reference_for(model: nn.Layer, example: Any, dtype: Any) -> Reference:
+    """Return the model's outputs on the example, with the tolerance for its `dtype`."""
+    metric = changed_values(0, _TOLERANCES.get(dtype, _TOLERANCE))
     # Under TF32, a sum in another order would differ by more than the check allows.
     with inference_copy(model) as copied, _paddle.without_tf32():
+        reference = Reference(copied, [Batch(example)], metric)
+    check_has_outputs(reference.digests[0])
+    if any(np.isnan(output).any() for output in reference.digests[0]):
+        raise ValueError("the model gives NaN on the example, so its outputs cannot be checked")
+    return reference
+
+
+def _check_same_after_reordering(
+    model: nn.Layer, channel_sets: list[_Channels], reference: Reference
+) -> None:
+    """Raise RuntimeError if a copy in which these channels have their new order differs."""
+    with inference_copy(model) as copied, _paddle.without_tf32():
         _reorder(_paddle.tensors_of(copied), channel_sets, [])
-        return outputs_on(copied, example)
+        if reference.compare(copied).loss:
+            raise RuntimeError(
+                "reordering would change the model's outputs on the example, so nothing was "
+                "changed; its forward may use weights in a way that tracing does not show"
+            )
 
 
 def _trace_in_mode(model: nn.Layer, example: Any, names: list[str], training: bool) -> Graph:
@@ -245,17 +259,6 @@ def _reorder(tensors: list[Tensor], channel_sets: list[_Channels], optimizers: l
         if channels.order is not None:
             for number, axis in channels.axes:
                 reorder_with_state(tensors[number], channels.order, axis, optimizers)
-
-
-def _check_same(expected: list[Array], actual: list[Array], dtype: Any) -> None:
-    """Raise RuntimeError unless the outputs are equal, within the tolerance for `dtype`."""
-    for old, new in zip(expected, actual):
-        allowed = _TOLERANCES.get(dtype, _TOLERANCE) * largest(old)
-        if old.shape != new.shape or not np.allclose(new, old, rtol=0, atol=allowed):
-            raise RuntimeError(
-                "reordering would change the model's outputs on the example, so nothing was "
-                "changed; its forward may use weights in a way that tracing does not show"
-            )
 
 
 def _summary(

@@ -11,8 +11,8 @@ import paddle
 from paddle import nn
 
 from .. import _paddle
+from ..evaluation.running import call
 from ..model.copies import inference_copy, unwrapped
-from ..model.examples import call
 from ..model.interception import intercepting
 from ..model.layer_types import CONVOLUTIONS, TRANSPOSED
 from ..model.weights import list_layers

@@ -17,7 +17,7 @@ from ..masks import Binding
 from ..masks.distributed import Replicas
 from ..masks.update import MaskUpdate, capped
 from ..masks.zeroing import zero_pruned
-from ..optimizer import optimizers_of
+from ..optimizer.updates import optimizers_of
 from ..patterns import Block, Pattern, Unstructured
 from ..patterns.unstructured import TopK
 from .base import Schedule, checked_steps

@@ -13,8 +13,9 @@ from .._utils.warnings import warn
 from ..masks import Binding, pruned_values
 from ..masks.schedule_entry import Position
 from ..methods import MethodLike
-from ..optimizer import decorate, live_optimizers_of, optimizers_of
+from ..optimizer.decorating import decorate
 from ..optimizer.positions import catch_up_all
+from ..optimizer.updates import live_optimizers_of, optimizers_of
 from .base import Schedule
 from .state import ScheduleState, entry_of
 

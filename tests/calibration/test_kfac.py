@@ -10,8 +10,8 @@ from helpers import no_warning, values
 from paddle import nn
 
 import sparse_layers as sl
-from sparse_layers.calibration.batches import read_batches
 from sparse_layers.calibration.fisher import measure_fishers
+from sparse_layers.data.batches import read_batches
 from sparse_layers.model.weights import list_layers, list_weights
 
 DATA = list(np.random.default_rng(0).normal(size=(8, 512, 32)).astype("float32"))

@@ -16,8 +16,9 @@ from paddle.static import InputSpec
 from program_helpers import exported
 
 from sparse_layers._utils.interrupts import uninterrupted
-from sparse_layers.cli import build_kernels, main, model_folders
-from sparse_layers.deploy.kernels import building, racing, timing
+from sparse_layers.cli import build_kernels, main
+from sparse_layers.deploy.kernels import building, profile, tuning
+from sparse_layers.evaluation import predictors
 
 pytestmark = pytest.mark.filterwarnings("always::sparse_layers.SparsityWarning")
 
@@ -65,7 +66,7 @@ def test_inspect_checks_its_plot_before_it_reads(inspect):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
 def test_a_signal_while_writing_leaves_nothing(folder, monkeypatch, number):
     before, handler = set(folder.rglob("*")), signal.getsignal(number)
-    monkeypatch.setattr(model_folders, "_served", lambda *_: signal.raise_signal(number))
+    monkeypatch.setattr(predictors.Predictor, "outputs", lambda *_: signal.raise_signal(number))
 
     code = main(["prune", "source", "new/target", "--data", "x.npy"])
 
@@ -145,9 +146,9 @@ def test_a_signal_during_the_timing_ends_its_process(folder, monkeypatch):
         "import os, time; open('pid', 'w').write(str(os.getpid())); "
         f"os.kill({os.getpid()}, {signal.SIGHUP:d}); time.sleep(30)"
     )
-    monkeypatch.setattr(racing, "_TIMER", timer)
-    monkeypatch.setattr(racing, "_MIN_WORK", 0)
-    monkeypatch.setattr(timing, "speedup", lambda *_: 2.0)
+    monkeypatch.setattr(predictors, "_TIMER", timer)
+    monkeypatch.setattr(tuning, "_MIN_WORK", 0)
+    monkeypatch.setattr(profile, "speedup", lambda *_: 2.0)
 
     assert main(["prune", "source", "target", "--accelerate", "float32"]) == 129
 

@@ -12,7 +12,8 @@ from paddle.static import InputSpec
 from program_helpers import assert_same, called, exported, predictor, served
 
 import sparse_layers as sl
-from sparse_layers.cli import data_files, main
+from sparse_layers.cli import main
+from sparse_layers.data import files as data_files
 from sparse_layers.graph.graph import Input
 
 pytestmark = pytest.mark.filterwarnings("always::sparse_layers.SparsityWarning")
@@ -230,7 +231,8 @@ IMAGE, IDS = Input("image", (-1, 3, -1, -1), "float32"), Input("ids", (-1, -1), 
 
 def batches_of(folder, inputs, **arrays):
     np.savez(folder / "data.npz", **arrays)
-    return data_files.split(data_files.read_arrays(folder / "data.npz", inputs), inputs, 4)
+    arrays = data_files.read_arrays(folder / "data.npz", inputs)
+    return [batch.inputs for batch in data_files.split(arrays, inputs, 4)]
 
 
 @pytest.mark.parametrize(

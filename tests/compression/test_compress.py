@@ -13,8 +13,8 @@ from program_helpers import exported, served
 
 import sparse_layers as sl
 from sparse_layers.cli import main
-from sparse_layers.compression import contest, kernel_times, search
-from sparse_layers.deploy.kernels import timing
+from sparse_layers.compression import search, verification
+from sparse_layers.deploy.kernels.profile import Profile
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::sparse_layers.SparsityWarning")]
 DATA, FRESH = correlated(16, rows=64), np.concatenate(correlated(16, rows=64, seed=1))
@@ -22,17 +22,17 @@ DATA, FRESH = correlated(16, rows=64), np.concatenate(correlated(16, rows=64, se
 
 @pytest.fixture(autouse=True)
 def _time_follows_density(monkeypatch, kernels_win):
-    def layer_times(self, weight, patterns, int8):
+    def layer_times(self, weight, patterns):
         shares = [1, *(0.5 * (1 - pattern.sparsity if pattern else 1) for pattern in patterns)]
         return [1e-8 * int(weight.tensor.size) * share for share in shares]
 
-    def model_time(timings):
-        layers = sl.report(timings[0].args[0].args[0]).layers
+    def model_time(model, example):
+        layers = sl.report(model).layers
         shares = (0.5 * (1 - s.sparsity) if s.precision else 1 for s in layers)
-        return [1e-8 * sum(np.prod(s.shape) * share for s, share in zip(layers, shares))]
+        return 1e-8 * sum(np.prod(s.shape) * share for s, share in zip(layers, shares))
 
-    monkeypatch.setattr(kernel_times.KernelTimer, "times", layer_times)
-    monkeypatch.setattr(timing, "fastest", model_time)
+    monkeypatch.setattr(Profile, "times", layer_times)
+    monkeypatch.setattr(verification, "_eager_seconds", model_time)
     monkeypatch.setattr(search, "_MOST_EPOCHS", 1)
     monkeypatch.setattr(search, "_MOST_TRIALS", 4)
 
@@ -191,7 +191,7 @@ def test_mistakes_are_named(options, message):
 
 
 def test_the_command_writes_a_folder_and_times_it_in_the_predictor(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(contest, "_SHORTEST_RACED", 0)
+    monkeypatch.setattr(verification, "_SHORTEST_SERVED", 0)
     warnings.simplefilter("ignore", sl.SparsityWarning)  # by real times, any candidate may win
     source = exported(mlp(), [InputSpec([None, 32], name="x")], tmp_path / "source")
     np.save(tmp_path / "x.npy", np.concatenate(DATA[:4]))

@@ -11,7 +11,7 @@ from helpers import assert_stored_zeros, no_warning, snapshot, values
 from paddle import nn
 
 import sparse_layers as sl
-from sparse_layers.compression import training
+from sparse_layers.compression.distillation import training
 
 DATA, FRESH = correlated(24), correlated(4, seed=1)
 

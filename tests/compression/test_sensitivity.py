@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from paddle import nn
 
 import sparse_layers as sl
-from sparse_layers.calibration.outputs import Divergence
-from sparse_layers.compression.allocation import Option, upgrades
+from sparse_layers.compression.plan import Option, upgrades
+from sparse_layers.evaluation.divergence import Divergence
 
 DATA = correlated(8)
 

@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 from itertools import permutations
 
 import numpy as np
@@ -265,7 +266,28 @@ def test_a_matrixs_columns_are_sorted_by_size_for_blocks():
     assert sl.find_permutation(matrix, "50% blocks of 1x2").tolist() == [0, 2, 3, 1]
 
 
+@pytest.mark.parametrize(("change", "is_caught"), [(5e-4, False), (2e-3, True)])
+def test_a_change_of_over_a_thousandth_of_the_largest_output_is_caught(change, is_caught):
+    class Peeking(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * (1 + change * self.is_reordered())
+
+        @paddle.jit.not_to_static
+        def is_reordered(self):
+            return paddle.in_dynamic_mode() and not np.array_equal(values(self[0].weight), weight)
+
+    model = Peeking(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))
+    weight = values(model[0].weight)
+
+    with pytest.raises(RuntimeError, match="nothing was changed") if is_caught else nullcontext():
+        sl.permute_channels(model, batch())
+
+    assert np.array_equal(values(model[0].weight), weight) == is_caught
+
+
 def test_rounding_that_a_model_amplifies_is_not_taken_for_a_change():
+    """A sum in another order moves PP-OCRv4's probabilities by 2e-4, so 1e-4 would refuse it."""
+
     class Amplifying(nn.Sequential):
         def forward(self, x):
             return paddle.tanh(self[2](self[1](self[0](x)))) + 4096 - 4096  # in steps of 0.0005

@@ -59,7 +59,7 @@ def read_onnx(path: Path) -> list[StoredWeight]:
     graphs = list(graphs_in(model.graph))
     nodes = [node for graph in graphs for node in graph.node]
     operators = list(map(_to_operator, nodes))
-    return stored_weights(Graph(operators, tensors=_Weights(graphs, nodes)), {})
+    return stored_weights(Graph(operators, tensors=_Weights(graphs, nodes)))
 
 
 class _Weights(Mapping[str, Array]):

@@ -5,21 +5,13 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from ...graph import files as graph_files
 from ...graph import foreign
-from ...graph.files import (
-    check_not_foreign,
-    holds_tensors,
-    prefix_of,
-    program_at,
-    program_file,
-    programs_in,
-    weights_file,
-)
+from ...graph.reading import parse_graph
 from .. import packed_format
-from .checkpoints import read_packed
 from .onnx_models import read_onnx
-from .programs import read_saved
-from .state_dicts import read_state_dict, shards_in
+from .programs import stored_weights
+from .state_dicts import read_packed, read_state_dict, shards_in
 from .stored import StoredWeight
 
 _INDEX = ".index.json"
@@ -45,7 +37,9 @@ def read_weights(path: Path, outputs_first: bool | None = None) -> tuple[str, li
         raise
     except Exception as error:
         # A damaged file can make a reader raise any exception. Keep those that name a file.
-        if f'"{prefix_of(file)}' in str(error) or f'"{file.parent}{os.sep}' in str(error):
+        if f'"{graph_files.prefix_of(file)}' in str(error) or f'"{file.parent}{os.sep}' in str(
+            error
+        ):
             raise
         raise ValueError(f'"{file}" is damaged: {error}') from None
 
@@ -55,7 +49,7 @@ def _main_file(path: Path) -> Path:
     if path.is_file():
         return path
     try:
-        return program_file(path)
+        return graph_files.program_file(path)
     except (FileNotFoundError, ValueError):
         if not path.is_dir():
             raise FileNotFoundError(f'"{path}" does not exist, or is no regular file') from None
@@ -64,7 +58,7 @@ def _main_file(path: Path) -> Path:
     shards = {shard for index in models for shard in shards_in(index)}
     endings = (".onnx", ".safetensors", ".pdparams")
     models += [file for file in files if file.name.endswith(endings) and file not in shards]
-    models += [weights_file(file) or file for file in programs_in(path)]
+    models += [graph_files.weights_file(file) or file for file in graph_files.programs_in(path)]
     if len(models) != 1:
         names = ", ".join(sorted(file.name for file in models))
         found = f"several models ({names})" if models else "no model"
@@ -83,14 +77,14 @@ def _read(file: Path, outputs_first: bool | None) -> tuple[str, list[StoredWeigh
             return "state dict", read_state_dict([file], outputs_first)
     if file.name.endswith(_INDEX):
         return "state dict", read_state_dict(shards_in(file), outputs_first)
-    if program := program_at(file):
-        check_not_foreign(program)
-        return "saved program", read_saved(program)
+    if program := graph_files.program_at(file):
+        graph_files.check_not_foreign(program)
+        return "saved program", stored_weights(parse_graph(program))
     if start.startswith(b"\x80"):
         return "state dict", read_state_dict([file], outputs_first)
     if file.suffix.lower() == ".onnx":
         return "ONNX model", read_onnx(file)
-    if holds_tensors(file):
+    if graph_files.holds_tensors(file):
         raise FileNotFoundError(f'"{file}" holds weights, but their program is not beside them')
     if explanation := foreign.explanation(file):
         raise ValueError(explanation)

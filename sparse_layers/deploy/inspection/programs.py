@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from ..._utils.arrays import Array, dtype_of, is_quantised, is_weight, support_of
-from ...graph.files import records_beside
 from ...graph.graph import Graph
-from ...graph.reading import parse_graph
 from ...graph.weights import weights_of
 from ...model.layer_types import why_convolution_dense
 from ...patterns.layout import Layout
@@ -17,15 +14,9 @@ from ..kernels import packing
 from .stored import StoredWeight
 
 
-def read_saved(path: Path) -> list[StoredWeight]:
-    """Return the weights of a saved Paddle program."""
-    records = records_beside(path)
-    keys = {name: str(record.get("structured_name", name)) for name, record in records.items()}
-    return stored_weights(parse_graph(path), keys)
-
-
-def stored_weights(graph: Graph, keys: dict[str, str]) -> list[StoredWeight]:
-    """List a program's weights in order of use. `keys` maps their names to state-dict keys."""
+def stored_weights(graph: Graph) -> list[StoredWeight]:
+    """List the weights of a saved program's graph in order of use."""
+    keys = {key: stored.name for key, stored in graph.stored.items()}
     tensors, found = graph.tensors, []
     weights = weights_of(graph, {name: array.shape for name, array in tensors.items()})
     read = (value.key for operator in graph.operators for value in operator.operands())

@@ -1,4 +1,4 @@
-"""Reading the weights of state dicts: pickled or safetensors, whole or in shards."""
+"""Reading the weights of state dicts: pickled, safetensors or packed, whole or in shards."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..._utils import pickles
-from ..._utils.arrays import Array, dtype_of, float8, is_weight, mapped
+from ..._utils.arrays import Array, dtype_of, float8, is_weight, mapped, support_of
 from ..._utils.extras import imported
 from ...masks.hooks import mask_name
 from ...model.layer_types import why_convolution_dense
@@ -65,6 +65,23 @@ def read_state_dict(paths: list[Path], outputs_first: bool | None) -> list[Store
     if outputs_first is not None:
         state.outputs_first = outputs_first
     return [*_weights_among(state), *state.unreadable]
+
+
+def read_packed(path: Path) -> list[StoredWeight]:
+    """Return the weights of a packed checkpoint from `save`."""
+    checkpoint, found = packed_format.read(path), []
+    for key, entry in checkpoint.entries.items():
+        names = (key, *(alias for alias, main in checkpoint.aliases.items() if main == key))
+        if entry.layout or entry.spared:
+            dtype, size = dtype_of(entry.values), entry.stored_bytes()
+            support = lambda entry=entry: support_of(entry.whole())  # noqa: E731
+            layouts = (entry.layout,) if entry.layout else ()
+            found.append(
+                StoredWeight(names, entry.shape, dtype, size, support, layouts, entry.spared)
+            )
+        elif packed := kernel_weight(names, entry.values):
+            found.append(packed)
+    return found
 
 
 def shards_in(index: Path) -> list[Path]:

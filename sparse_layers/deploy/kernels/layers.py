@@ -11,6 +11,7 @@ from ... import _paddle
 from ..._paddle import custom
 from ..._paddle.operators import Value, is_float32, is_value, value_of
 from ..._utils.arrays import Array
+from ...calibration.samples import groups_of
 from ...model.layer_types import PACKED, is_lora_linear, layouts_of
 from . import operators, packing
 from .building import load_kernels
@@ -130,26 +131,26 @@ def matrices_of(layer: nn.Layer) -> Array:
 
 def is_depthwise(layer: nn.Layer) -> bool:
     """Whether a layer is a convolution that the depthwise kernel can run."""
-    is_grouped = _groups(layer) > 1 and not _paddle.is_channels_last(layer)
+    is_grouped = groups_of(layer) > 1 and not _paddle.is_channels_last(layer)
     return is_grouped and layer.weight.shape[1] == 1
 
 
 def pack_weight(layer: nn.Layer) -> Tensor:
     """Return a layer's weight packed for a float32 kernel, as a `uint8` tensor."""
     pack = packing.pack_depthwise if is_depthwise(layer) else packing.pack
-    return paddle.to_tensor(pack(matrices_of(layer), _groups(layer)))
+    return paddle.to_tensor(pack(matrices_of(layer), groups_of(layer)))
 
 
 def pack_int8(layer: nn.Layer, one_token: bool = False, moments: Array | None = None) -> Tensor:
     """Return a layer's weight packed for the int8 kernel, or raise ValueError with the obstacle."""
-    packed = packing.pack_int8(matrices_of(layer), _groups(layer), one_token, moments)
+    packed = packing.pack_int8(matrices_of(layer), groups_of(layer), one_token, moments)
     return paddle.to_tensor(packed)
 
 
 def kernel_for(layer: nn.Layer) -> Kernel:
     """Return a `Kernel` with the sizes and convolution settings of a dense layer."""
     _, rows, channels = layouts_of(layer)["weight"].stack
-    sizes = {"inputs": _groups(layer) * channels, "outputs": _groups(layer) * rows}
+    sizes = {"inputs": groups_of(layer) * channels, "outputs": groups_of(layer) * rows}
     if not isinstance(layer, nn.Conv2D):
         return Kernel({**sizes, "window": [], "channels_last": True}, None)
     conv = _paddle.conv_settings(layer)
@@ -179,8 +180,3 @@ def damage(layer: nn.Layer) -> str | None:
     packed = getattr(layer, PACKED)
     intact = packed.dtype == paddle.uint8 and packing.is_intact(packed.numpy())
     return None if intact else "the packed weight is damaged"
-
-
-def _groups(layer: nn.Layer) -> int:
-    """Return the number of groups of a Conv2D, or 1 for any other layer."""
-    return _paddle.conv_groups(layer) if isinstance(layer, nn.Conv2D) else 1

@@ -11,16 +11,8 @@ import numpy as np
 from ..._paddle.operators import Operator, Value
 from ..._utils.arrays import Array
 from ..._utils.tensors import FLOAT_DTYPES, to_array
-from ..meanings import (
-    Family,
-    channel_axis,
-    family_of,
-    is_frozen_norm,
-    is_inference_dropout,
-    is_known,
-    operand,
-    scale_and_shift,
-)
+from .. import meanings
+from ..meanings import Family, operand
 from .constants import Constant, Role
 
 ARITHMETIC = ("add", "subtract", "multiply", "divide")
@@ -52,18 +44,18 @@ class Affine(NamedTuple):
 
 def affine_of(op: Operator, constants: Mapping[Hashable, Constant]) -> Affine | None:
     """Return what an operator computes, if that is an affine step with finite constants."""
-    if len(op.outputs) != 1 or not is_known(op):
+    if len(op.outputs) != 1 or not meanings.is_known(op):
         return None
     found = None
-    if family_of(op) is Family.COPY and "x" in op.inputs:
+    if meanings.family_of(op) is Family.COPY and "x" in op.inputs:
         found = by_numbers(operand(op, "x"), 1, 0)
-    elif is_inference_dropout(op):
+    elif meanings.is_inference_dropout(op):
         found = _dropout(op)
-    elif numbers := scale_and_shift(op):
+    elif numbers := meanings.scale_and_shift(op):
         found = by_numbers(operand(op, "x"), *numbers)
     elif op.kind in ARITHMETIC:
         found = _arithmetic(op, constants)
-    elif is_frozen_norm(op):
+    elif meanings.is_frozen_norm(op):
         found = _batch_norm(op, constants)
     is_finite = found and np.isfinite(found.scale).all() and np.isfinite(found.shift).all()
     return found if is_finite else None
@@ -119,7 +111,7 @@ def _batch_norm(op: Operator, constants: Mapping[Hashable, Constant]) -> Affine 
     numbers |= {slot: _numbers(part) for slot, part in parts.items()}
     with np.errstate(all="ignore"):
         scale = numbers["scale"] / np.sqrt(numbers["variance"] + op.attributes["epsilon"])
-    is_last = channel_axis(op) == -1
+    is_last = meanings.channel_axis(op) == -1
     role = parts["bias"].role if "bias" in parts else Role.BUFFER
     shift = numbers["bias"] - scale * numbers["mean"]
     return Affine(x, scale, shift, -1 if is_last else 1 - len(x.shape), role)

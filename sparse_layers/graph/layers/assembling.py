@@ -21,8 +21,7 @@ from .calls import divide_by_number, own_operator, read_tensor, scale_by_number
 from .constants import Constant, Role, constants_of
 from .loaded import LoadedProgram
 from .members import add_layer, add_tensor, as_parameter
-from .products import Product, blank_layer, product_of
-from .recurrent import add_recurrent
+from .products import Product, add_recurrent, blank_layer, product_of
 
 
 def as_layer(graph: Graph) -> LoadedProgram:

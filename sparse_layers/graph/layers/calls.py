@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import nn
@@ -32,14 +32,13 @@ def function_for(op: Operator) -> Function:
     return op.recipe.function_for(op)
 
 
-class _Own:
+class _Own(NamedTuple):
     """The recipe of an `own_operator`."""
 
-    def __init__(self, function: Function) -> None:
-        self._function = function
+    function: Function
 
     def function_for(self, op: Operator) -> Function:
-        return partial(self._function, **{k: v for k, v in op.attributes.items() if k != "member"})
+        return partial(self.function, **{k: v for k, v in op.attributes.items() if k != "member"})
 
 
 def scale_by_number(x: Any, scale: float, shift: float) -> list[Any]:

@@ -14,19 +14,20 @@ from paddle import nn
 from ..._paddle.operators import Operator, Value
 from ..._utils.arrays import Array
 from ..._utils.tensors import FLOAT_DTYPES, to_array
-from ..meanings import (
-    Family,
-    channel_axis,
-    factors_of,
-    family_of,
-    flattened_from,
-    is_known,
-    main_input,
-    operand,
-)
+from .. import meanings
+from ..meanings import Family, main_input, operand
 from .affine import Affine, by_numbers
-from .calls import call_convolution, call_layer, own_operator
+from .calls import call_convolution, call_layer, call_recurrent, own_operator
 from .constants import Constant, Role
+from .members import add_layer
+
+_RECURRENT = {
+    "LSTM": nn.LSTM,
+    "GRU": nn.GRU,
+    "RNN_TANH": partial(nn.SimpleRNN, activation="tanh"),
+    "RNN_RELU": partial(nn.SimpleRNN, activation="relu"),
+}
+_RECURRENT_PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,13 @@ class Product:
 
 def product_of(op: Operator, constants: Mapping[Hashable, Constant]) -> Product | None:
     """Return the product that an operator computes, if it has a weight that a layer can hold."""
-    if not is_known(op):
+    if not meanings.is_known(op):
         return None
-    if family_of(op) is Family.CONVOLUTION:
+    if meanings.family_of(op) is Family.CONVOLUTION:
         return _convolution(op, constants)
-    if family_of(op) is Family.PRODUCT:
+    if meanings.family_of(op) is Family.PRODUCT:
         return _linear(op, constants)
-    return _embedding(op, constants) if family_of(op) is Family.LOOKUP else None
+    return _embedding(op, constants) if meanings.family_of(op) is Family.LOOKUP else None
 
 
 def is_weight(constant: Constant | None) -> bool:
@@ -75,7 +76,7 @@ def _convolution(op: Operator, constants: Mapping[Hashable, Constant]) -> Produc
     if not is_weight(constants.get(key)) or not all(k in constants for k in settings):
         return None
     first, second, *kernel = constants[key].value.shape
-    groups, is_last = max(found["groups"], 1), channel_axis(op) == -1
+    groups, is_last = max(found["groups"], 1), meanings.channel_axis(op) == -1
     spatial = "DHW"[-len(kernel) :]
     is_explicit = found["padding_algorithm"] == "EXPLICIT"
     options: dict[str, Any] = {
@@ -107,7 +108,7 @@ def _convolution(op: Operator, constants: Mapping[Hashable, Constant]) -> Produc
 
 
 def _linear(op: Operator, constants: Mapping[Hashable, Constant]) -> Product | None:
-    (left, transposes_input), (right, is_transposed) = factors_of(op)
+    (left, transposes_input), (right, is_transposed) = meanings.factors_of(op)
     x, weight = operand(op, left), operand(op, right)
     biases = [constants.get(key) for key in op.keys("bias")]
     if transposes_input or not (all(biases) and is_weight(constants.get(weight.key))):
@@ -116,7 +117,7 @@ def _linear(op: Operator, constants: Mapping[Hashable, Constant]) -> Product | N
     if len(shape) != 2 or x.key in constants:
         return None
     inputs, outputs = shape[::-1] if is_transposed else shape
-    call = partial(own_operator, call_layer, flatten_from=flattened_from(op))
+    call = partial(own_operator, call_layer, flatten_from=meanings.flattened_from(op))
     own = by_numbers(x, op.attributes.get("alpha", 1), 0)
     for bias in filter(None, biases):
         shift = to_array(bias.value).astype(np.float64).ravel()
@@ -142,3 +143,33 @@ def blank_layer(product: Product) -> nn.Layer:
     zeros = paddle.ParamAttr(initializer=nn.initializer.Constant(0))
     no_bias = {} if product.axis is None else {"bias_attr": False}
     return product.layer(weight_attr=zeros, **no_bias)
+
+
+def add_recurrent(
+    model: nn.Layer, op: Operator, constants: Mapping[Hashable, Constant]
+) -> Operator | None:
+    """If `op` is an `rnn` with stored weights, add its layer to `model` and return the call."""
+    if meanings.family_of(op) is not Family.RECURRENT or not meanings.is_known(op):
+        return None
+    found = op.attributes
+    slots = {slot.replace("_", ""): values for slot, values in op.inputs.items()}
+    if not all(is_weight(constants.get(value.key)) for value in slots["weightlist"]):
+        return None
+    weights = [constants[value.key] for value in slots["weightlist"]]
+    zeros = nn.initializer.Constant(0)
+    layer = _RECURRENT[found["mode"]](
+        weights[0].value.shape[1],
+        found["hidden_size"],
+        found["num_layers"],
+        direction="bidirect" if found["is_bidirec"] else "forward",
+        time_major=True,
+        **{f"{name}_attr": paddle.ParamAttr(initializer=zeros) for name in _RECURRENT_PARAMETERS},
+    )
+    parameters = layer.parameters(include_sublayers=False)
+    # The operator takes all the weights, and then all the biases.
+    for parameter, weight in zip(sorted(parameters, key=lambda p: p.ndim == 1), weights):
+        parameter.set_value(weight.value)
+        parameter.stop_gradient = weight.role is not Role.TRAINABLE
+    states, name = slots["prestate"], add_layer(model, weights[0], layer)
+    inputs = [main_input(op), *states, *slots.get("sequencelength", ())]
+    return own_operator(call_recurrent, inputs, op.outputs, member=name, states=len(states))

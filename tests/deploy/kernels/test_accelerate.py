@@ -22,7 +22,8 @@ from paddle import nn
 from paddle.jit import to_static
 
 import sparse_layers as sl
-from sparse_layers.deploy.kernels import timing
+from sparse_layers.deploy.kernels import profile
+from sparse_layers.evaluation import timing
 
 pytestmark = pytest.mark.usefixtures("kernels_win")
 
@@ -57,7 +58,7 @@ def test_zeros_are_enough_without_masks():
 
 def test_a_slower_kernel_is_not_used_and_the_report_shows_both_ratios(monkeypatch):
     ratios = iter([3.0, 0.8])
-    monkeypatch.setattr(timing, "speedup", lambda *arguments: next(ratios))
+    monkeypatch.setattr(profile, "speedup", lambda *arguments: next(ratios))
     model = sl.sparsify(MLP())
 
     fast = sl.accelerate(model, batch())
@@ -75,7 +76,7 @@ def test_a_slower_kernel_is_not_used_and_the_report_shows_both_ratios(monkeypatc
 
 
 def test_a_copy_that_stays_dense_warns(monkeypatch):
-    monkeypatch.setattr(timing, "speedup", lambda *arguments: 1.0)
+    monkeypatch.setattr(profile, "speedup", lambda *arguments: 1.0)
 
     with pytest.warns(UserWarning, match="no sparse kernel was faster"):
         fast = sl.accelerate(sl.sparsify(MLP()), batch())
@@ -83,7 +84,7 @@ def test_a_copy_that_stays_dense_warns(monkeypatch):
     assert not sl.report(fast).ok
 
 
-def test_the_race_weighs_each_shape_by_how_often_it_comes(monkeypatch):
+def test_the_speedup_weighs_each_shape_by_how_often_it_comes(monkeypatch):
     monkeypatch.undo()
     clock = [0.0]
     monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
@@ -91,7 +92,7 @@ def test_the_race_weighs_each_shape_by_how_often_it_comes(monkeypatch):
     def costing(cost):
         return lambda x: clock.append(clock.pop() + cost(x.shape[0]))
 
-    ratio = timing.speedup(costing(lambda rows: rows), costing(lambda rows: 2), {(1,): 3, (9,): 1})
+    ratio = profile.speedup(costing(lambda rows: rows), costing(lambda rows: 2), {(1,): 3, (9,): 1})
 
     assert ratio == (3 * 1 + 9) / (3 * 2 + 2)
 

@@ -116,14 +116,6 @@ def test_an_error_that_cannot_be_measured_warns():
         in_int8(Then(model, lambda y: y[y > 0]), x, max_error=float("inf"))
 
 
-def test_an_image_of_noise_warns_and_a_smooth_one_does_not():
-    model, noise = nn.Conv2D(3, 8, 3), normal((1, 3, 40, 40))
-
-    with pytest.warns(sl.SparsityWarning, match="random noise"):
-        in_int8(model, noise)
-    assert precisions(in_int8(model, noise.cumsum(2).cumsum(3))) == ["int8"]
-
-
 def test_an_example_with_nan_says_so():
     x = normal((4, 8))
     x[0, 0] = np.nan

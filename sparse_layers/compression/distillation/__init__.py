@@ -1,0 +1,1 @@
+"""Training a sparse model to give a dense one's outputs."""

@@ -1,0 +1,124 @@
+"""Writing a model into a folder that can stand in for the one that it came from."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from paddle import nn
+
+from .._paddle import editing, saved
+from .._utils import files
+from .._utils.interrupts import uninterrupted
+from .._utils.warnings import warn
+from ..graph.files import (
+    files_with_tensors,
+    find_program,
+    program_file,
+    records_file,
+    weights_file,
+    with_suffix,
+)
+from ..graph.reading import parse_graph
+from .exporting import export
+from .side_files import list_side_files
+
+_NAMES_SHOWN = 10
+
+
+class Replacement:
+    """A source model and the folder for its replacement, both checked before any long work."""
+
+    def __init__(self, source: Path, target: Path, announce: Callable[[str], None]) -> None:
+        self.program, self.target = find_program(source), Path(os.path.realpath(target))
+        if target.suffix.lower() == ".onnx":
+            raise ValueError(
+                f'TARGET names a folder for a Paddle model, and "{target}" is named as ONNX; for '
+                "that, pass the folder to load_program, and the model to export"
+            )
+        self._check_free()
+        # An empty folder may be writable where its parent is not, as a container's volume is.
+        is_enclosed = self.target.is_dir() and not os.access(self.target.parent, os.W_OK)
+        self._staged_at = self.target / "model" if is_enclosed else self.target
+        files.check_writable(self.target / "model" if self.target.is_dir() else target)
+        graph = parse_graph(self.program)
+        self._output_names, self._records = graph.output_names, records_file(self.program)
+        self._weights = files_with_tensors(self.program, graph.tensors) if graph.tensors else ()
+        self._has_file_per_tensor = self._weights != (weights_file(self.program),)
+        own = {self.program, *self._weights, *filter(None, [self._records])}
+        folder = self.program.parent
+        self._side_files = list_side_files(folder, own, self.target, source == folder)
+        self._say_what_stays_behind(announce)
+
+    def check_beside(self, file: Path) -> None:
+        """Raise ValueError if `file` is a name that the target or one of its files needs."""
+        real, sides = Path(os.path.realpath(file)), self._side_files
+        if real in (self.target, *self.target.parents):
+            raise ValueError(
+                f'"{file}" is needed for the folder TARGET; give the file another name'
+            )
+        if real in [self.target / name for name in (*sides.copied, *sides.links)]:
+            raise ValueError(f'"{file}" would replace a copy from SOURCE; give it another name')
+
+    @contextmanager
+    def writing(self, model: nn.Layer) -> Iterator[Path]:
+        """Export `model`, and yield its prefix to check it. Then give it the source's names.
+
+        No file appears in the target until all are complete and the block has ended.
+        """
+        with files.staging(self._staged_at) as scratch:
+            draft, prefix = scratch / "model", scratch / "export" / "net"
+            export(model, prefix, pdmodel=self.program.suffix != saved.PIR)
+            editing.rename_outputs(program_file(prefix), self._output_names)
+            yield prefix
+            draft.mkdir()
+            self._side_files.copy_to(draft)
+            self._move_under_source_names(prefix, draft)
+            self._check_free(apart_from=scratch)
+            with uninterrupted():
+                if not self.target.exists():
+                    draft.rename(self.target)
+                for path in list(draft.glob("*")):  # into a folder that was there already
+                    shutil.move(path, self.target / path.name)
+
+    def _move_under_source_names(self, prefix: Path, draft: Path) -> None:
+        """Move an exported program's files into `draft`, in the source's layout."""
+        program = program_file(prefix)
+        if self._has_file_per_tensor:
+            _split_weights(program, draft)
+        else:
+            with_suffix(prefix, saved.PARAMS).rename(draft / self._weights[0].name)
+        if self._records:
+            with_suffix(prefix, saved.INFO).rename(draft / self._records.name)
+        program.rename(draft / self.program.name)
+
+    def _check_free(self, apart_from: Path | None = None) -> None:
+        if os.path.lexists(self.target) and (
+            not self.target.is_dir() or any(path != apart_from for path in self.target.iterdir())
+        ):
+            raise FileExistsError(f'"{self.target}" exists already; name a new or empty folder')
+
+    def _say_what_stays_behind(self, announce: Callable[[str], None]) -> None:
+        sides = self._side_files
+        if sides.stale:
+            warn(f"not copied, as they would still hold the original model: {_listed(sides.stale)}")
+        if sides.skipped:
+            announce(f"not copied from {sides.folder}: {_listed(sides.skipped)}")
+        if broken := [name for name in sides.links if not os.path.exists(sides.folder / name)]:
+            warn(f"these links lead nowhere, in SOURCE and so in TARGET: {_listed(broken)}")
+
+
+def _split_weights(program: Path, folder: Path) -> None:
+    """Write each of an exported program's tensors into `folder`, as a file with its name."""
+    if names := sorted(parse_graph(program).tensors):
+        (file,) = files_with_tensors(program, names)
+        for name, (_, stored) in zip(names, saved.tensors_in(file)):
+            (folder / name).write_bytes(stored)
+
+
+def _listed(paths: Sequence[Path]) -> str:
+    more = f" and {len(paths) - _NAMES_SHOWN} more" if len(paths) > _NAMES_SHOWN else ""
+    return ", ".join(map(str, paths[:_NAMES_SHOWN])) + more

@@ -1,0 +1,1 @@
+"""Running a layer or an exported model, comparing outputs, and timing."""
