@@ -2,12 +2,16 @@
 
 import gzip
 import re
+import shlex
 
 import numpy as np
 import pytest
-from helpers import ROOT, run_python
+from helpers import MLP, ROOT, batch, run_python, values
+from paddle.static import InputSpec
+from program_helpers import exported, served
 
 import sparse_layers as sl
+from sparse_layers.cli import main
 
 READMES = ["README.md", "README.zh-CN.md"]
 MANUAL = [f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md"))]
@@ -19,6 +23,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
+def commands(start):
+    lines = (line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines())
+    return sorted({line for line in lines if line.startswith(start)})
+
+
 def run_strictly(script, cwd):
     """Run a script in a seeded process where every warning of ours is an error."""
     launcher = (
@@ -26,6 +35,8 @@ def run_strictly(script, cwd):
         "paddle.seed(0); numpy.random.seed(0);"
         f"sys.path.insert(0, {str(ROOT / 'examples')!r});"
         "warnings.simplefilter('error', sl.SparsityWarning);"
+        # By real times, a dense candidate may win on a model as small as the pages'.
+        "warnings.filterwarnings('ignore', '.* so the result is not pruned');"
         f"runpy.run_path({str(script)!r}, run_name='__main__')"
     )
     return run_python("-c", launcher, cwd=cwd)
@@ -54,6 +65,36 @@ def test_the_readme_prints_the_report_that_it_shows(page, tmp_path):
 def test_a_pages_code_runs_with_its_assertions(page, tmp_path):
     assert any("assert" in block for block in blocks(page, "python"))
     run_page(page, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_readmes_call_of_compress_runs(tmp_path):
+    english, chinese = (re.sub(" +#.*", "", blocks(page, "py")[0]) for page in READMES)
+    given = (
+        "import numpy, paddle, sparse_layers as sl\n"
+        "model, input_spec = paddle.nn.Linear(16, 4), [paddle.static.InputSpec([None, 16])]\n"
+        "batches = list(numpy.random.randn(8, 256, 16))\n"
+    )
+    (tmp_path / "page.py").write_text(given + english)
+
+    assert "chosen" in run_strictly("page.py", tmp_path)
+    assert (english, (tmp_path / "out" / "fast.pdiparams").exists()) == (chinese, True)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::sparse_layers.SparsityWarning")
+@pytest.mark.parametrize("command", commands("sparse-layers compress"))
+def test_a_pages_compress_command_runs_on_a_stand_in(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, *arguments = shlex.split(command)
+    source, target, data = *arguments[1:3], arguments[arguments.index("--data") + 1]
+    exported(MLP(), [InputSpec([None, 8], name="x")], source)
+    np.save(data, x := values(batch(64)))
+
+    assert main(arguments) == 0
+
+    new, old = (served(folder, {"x": x})[0].argmax(1) for folder in (target, source))
+    assert np.mean(new == old) > 0.7
 
 
 @pytest.mark.parametrize("page", PAGES)
