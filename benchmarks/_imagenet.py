@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,9 @@ def from_timm(model: nn.Layer, repository: str) -> nn.Layer:
 def read(folder: Path, test: bool) -> np.ndarray:
     """Return every second image for the test, or else the others in a seeded random order."""
     files = sorted(folder.glob("*.JPEG"))[0 if test else 1 :: 2]
-    files = files if test else np.random.default_rng(0).permutation(files)
+    return prepared(files if test else np.random.default_rng(0).permutation(files))
+
+
+def prepared(files: Iterable[Path]) -> np.ndarray:
     images = np.stack([_PREPARE(Image.open(file).convert("RGB")) for file in files])
     return ((images / 255 - _MEAN) / _DEVIATION).transpose(0, 3, 1, 2).astype("float32", order="C")

@@ -13,8 +13,6 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", type=Path, help="the folder ch_PP-OCRv4_rec_infer")
 parser.add_argument("keys", type=Path, help="its characters, ppocr_keys_v1.txt")
 parser.add_argument("data", type=Path, help="SROIE's folder, with img and box")
-parser.add_argument("folders", nargs="*", help="more models: targets of sparse-layers compress")
-parser.add_argument("--save-lines", metavar="NPY", help="only write the lines that are not tested")
 parser.add_argument("--rounds", type=int, default=40)
 parser.add_argument("--avx2", action="store_true", help="hold the runtimes to AVX2")
 options = parser.parse_args()
@@ -33,8 +31,6 @@ BASE = "ONNX Runtime float32"
 def main() -> None:
     paddle.set_grad_enabled(False)
     others, _ = receipts.read(options.data, test=False)
-    if options.save_lines:
-        return np.save(options.save_lines, others)
     data = np.split(np.random.default_rng(0).permutation(others)[:128], 16)
     samples = [{"x": line[None]} for batch in data for line in batch]
     specs = runtimes.specs_of(samples[0])
@@ -53,7 +49,6 @@ def main() -> None:
             runs[f"Ours, int8 at {name}"] = runtimes.ours(fast, f"{folder}/{name}", None)
             size = sum(path.stat().st_size for path in Path(folder).glob(f"{name}.*"))
             print(f"The files at {name} take {size / 1e6:.2f} MB", flush=True)
-    runs |= {f"Ours, {f}": runtimes.predictor(f"{f}/inference", False) for f in options.folders}
     timed = {name: partial(run, samples[0]) for name, run in runs.items()}
     times = runtimes.race(timed, 3, options.rounds)
     lines, texts = receipts.read(options.data, test=True)

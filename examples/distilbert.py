@@ -109,7 +109,7 @@ def eager(model: nn.Layer) -> Callable[[Batch], np.ndarray]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of stsa.binary.train, .dev and .test")
-    parser.add_argument("--max-drop", type=float, default=0.02, help="in agreement with the model")
+    parser.add_argument("--max-drop", type=float, default=0.01, help="in accuracy")
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--out", default="out/distilbert", help="a prefix for the fast program")
     options = parser.parse_args()
@@ -119,7 +119,6 @@ def main() -> None:
     result = sl.compress(
         pretrained(),
         data,
-        metric="argmax",
         max_drop=options.max_drop,
         minutes=options.minutes,
         example=one_long_input(data),

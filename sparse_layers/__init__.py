@@ -27,6 +27,7 @@ from .compression.distillation.distill import distill
 from .compression.sensitivity import sensitivity
 from .config import from_config
 from .deploy.checkpoints import load, save
+from .deploy.compare import compare
 from .deploy.exporting import export
 from .deploy.kernels.accelerate import accelerate
 from .deploy.kernels.building import load_kernels
@@ -61,6 +62,7 @@ __all__ = [
     "Unstructured",
     "accelerate",
     "asp",
+    "compare",
     "compress",
     "decorate",
     "distill",

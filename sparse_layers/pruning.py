@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from math import prod
 from typing import Any, TypeVar
 
 from paddle import Tensor, nn
@@ -12,7 +13,8 @@ from ._paddle import parallel
 from ._utils.interrupts import uninterrupted
 from ._utils.tensors import overwrite
 from .calibration.calibrating import calibrate
-from .data.batches import read_batches
+from .calibration.output_layers import output_weights
+from .data.batches import Batch, read_batches
 from .data.padding import TokenMask
 from .masks.update import Candidate, MaskUpdate, compute_masks
 from .methods import BadScores, Method, MethodLike, as_method, solver_for
@@ -29,6 +31,8 @@ from .patterns import Pattern
 from .schedules import Schedule, ScheduleRunner, start_schedule
 
 Model = TypeVar("Model", bound=nn.Layer)
+
+_SMALL_SHARE = 0.05  # of the weights that are pruned
 
 
 def sparsify(
@@ -59,8 +63,9 @@ def sparsify(
         exclude: Do not prune these. Wins over `include` and `force`.
         force: Prune these although they are left dense by default: depthwise convolutions,
             convolutions with fewer than 4 input channels, `LSTM`, `GRU` and `SimpleRNN`, weights
-            tied to an embedding, frozen weights among trainable ones, and small frozen weights with
-            one output. It also allows parallel branches that will not be merged.
+            tied to an embedding, frozen weights among trainable ones, small frozen weights with one
+            output, and small output layers under `"kfac"`. It also allows parallel branches that
+            will not be merged.
         optimizer: An optimizer to `decorate` in the same call.
         method: `"magnitude"` (the default without `data`), or a function from a weight to scores
             of the same shape, of which the highest are kept. With `data`: `"wanda"`,
@@ -89,16 +94,18 @@ def sparsify(
     """
     if optimizer is not None:
         check_optimizer(optimizer)
-    plan = make_plan(list_layers(model), pattern, include, exclude, force, spare_frozen=True)
+    plan = make_plan(list_layers(model), pattern, include, exclude, force)
+    plan.spare_frozen()
     check_branches(plan)
     _check_schedule(schedule, data)
     parallel.note_existing_wrappers(model)
     solver = solver_for(method, has_data=data is not None)
+    batches = read_batches(data, model, token_mask) if solver else []
+    if solver and solver.needs_fisher:
+        _spare_small_output_layers(plan, model, batches[0])
     updates = masks_for_plan(plan, as_method(None if solver else method))
     _check_none_empty(updates)
-    biases = []
-    if solver:
-        biases = calibrate(model, updates, solver, read_batches(data, model, token_mask))
+    biases = calibrate(model, updates, solver, batches) if solver else []
     adjusted = [weight.tensor for weight, update in updates.items() if update.values is not None]
     runner = ScheduleRunner(schedule, method) if schedule else None
     schedule_entries = start_schedule(plan, updates, runner) if runner else {}
@@ -116,6 +123,13 @@ def sparsify(
     if runner and optimizer is not None:
         runner.find_optimizer()
     return model
+
+
+def _spare_small_output_layers(plan: Plan, model: nn.Layer, batch: Batch) -> None:
+    """K-FAC moves errors to where the dense last layer ignores them, and a pruned one may not."""
+    sizes = {weight: prod(weight.tensor.shape) for weight in plan.weights()}
+    small = [weight for weight in sizes if sizes[weight] <= _SMALL_SHARE * sum(sizes.values())]
+    plan.spare(output_weights(model, small, batch), "a small output layer, which K-FAC relies on")
 
 
 def _check_schedule(schedule: object, data: object) -> None:

@@ -89,7 +89,7 @@ def test_a_pages_compress_command_runs_on_a_stand_in(command, tmp_path, monkeypa
     _, *arguments = shlex.split(command)
     source, target, data = *arguments[1:3], arguments[arguments.index("--data") + 1]
     exported(MLP(), [InputSpec([None, 8], name="x")], source)
-    np.save(data, x := values(batch(64)))
+    np.save(data, x := values(batch(1024)))
 
     assert main(arguments) == 0
 

@@ -305,8 +305,13 @@ class Promises(RuleBasedStateMachine):
         assert len(sl.sensitivity(self.model, [batch(32)], 0.75).layers) == len(LAYERS)
 
     def compress(self):
-        result = sl.compress(self.model, [batch(16, seed) for seed in range(8)], minutes=0.05)
+        result = sl.compress(
+            self.model, [batch(16, seed) for seed in range(8)], metric="cosine", minutes=0.05
+        )
         assert result.fast is not self.model
+
+    def compare(self):
+        assert sl.compare(self.model, self.model, [batch(4)], metric="cosine").drop < 1e-6
 
 
 TestPromises = Promises.TestCase
@@ -323,6 +328,7 @@ OPERATIONS = {
     "accelerate": Promises.accelerate,
     "sensitivity": Promises.measure,
     "compress": Promises.compress,
+    "compare": Promises.compare,
     "load": lambda run: run.load_a_packed_file(1, 0.75),
     "set_state_dict": lambda run: run.load_sparse_weights(1, 0.75),
     "save": lambda run: run.save_and_load(),

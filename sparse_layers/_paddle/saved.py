@@ -29,6 +29,8 @@ _DTYPES |= {
     n: np.dtype("u1", metadata={"name": f"float8_{kind}"})
     for n, kind in ((32, "e4m3fn"), (33, "e5m2"))
 }
+_PIR_DTYPES = {f"{k[0]}{n}": f"{k}{n}" for k in ("float", "int") for n in (8, 16, 32, 64)}
+_PIR_DTYPES |= {"bf16": "bfloat16", "ui8": "uint8"}
 _DENSE_TENSOR = 7
 _LARGEST_UNMAPPED = 2**22  # bytes
 # The field that holds an old-IR attribute, by the number of its type.
@@ -42,9 +44,9 @@ def records_keys() -> bool:
 
 
 def read_operators(path: Path) -> list[Operator]:
-    """Return all operators in a program's file, with a "parameter" for each stored tensor.
+    """Return all operators in a program's file, with its stored tensors and inputs declared.
 
-    Only a stored tensor's value has a shape. PIR's input slots are named by their positions.
+    Only those values have shapes. PIR's input slots are named by their positions.
 
     Raises:
         ValueError: If the file is in another format, truncated or damaged.
@@ -101,7 +103,13 @@ def _read_pir(data: bytes) -> Iterator[Operator]:
             attributes = {item["N"]: _pir_value(item["AT"]) for item in op["A"]}
             extra = {item["N"]: _pir_value(item["AT"]) for item in op.get("OA", ())}
             result = op["O"][0] if op["O"] else {"%": None}
-            if kind != "data" or extra.get("persistable") != [True]:
+            if kind in ("data", "feed") and extra.get("persistable") != [True]:
+                element, shape = result["TT"]["D"][:2]
+                dtype = element["#"].removeprefix("0.t_")
+                value = Value(attributes["name"], tuple(shape))
+                yield declaration("feed", value, dtype=_PIR_DTYPES.get(dtype, dtype))
+                continue
+            if kind != "data":
                 keys = (names.get(value["%"], value["%"]) for value in op["I"])
                 inputs = {str(position): [Value(key)] for position, key in enumerate(keys)}
                 yield from_pir(kind, inputs, [Value(result["%"])], attributes)
@@ -134,7 +142,13 @@ def _read_old_ir(data: bytes) -> Iterator[Operator]:
         raise ValueError("it has no operators")
     for variable in filter(is_stored, (variable for block in blocks for variable in block.vars)):
         yield declaration("parameter", Value(variable.name, tuple(tensor_type(variable).dims)))
-    yield from (old_ir_operator(op, Value) for block in blocks for op in block.ops)
+    variables = {variable.name: variable for variable in blocks[0].vars}
+    for op in (old_ir_operator(op, Value) for block in blocks for op in block.ops):
+        if op.kind == "feed":
+            variable = variables[op.outputs[0].key]
+            value = Value(variable.name, tuple(tensor_type(variable).dims))
+            op = declaration("feed", value, col=op.attributes["col"], dtype=dtype_name(variable))
+        yield op
 
 
 def old_ir_operator(op: Any, value: Callable[[str], Value]) -> Operator:

@@ -139,7 +139,8 @@ def prune_layers(model: nn.Layer, request: PruneRequest) -> dict[str, NDArray[An
     # ASP leaves a convolution dense only if it has fewer than m inputs.
     forced = {w for w in found.weights if isinstance(w.main_use.owner.layer, nn.Conv2D)}
     plan = plan_for(found.weights, rules, found.skipped, forced)
-    plan.spare_frozen([set(found.weights)])
+    plan.selections = [set(found.weights)]
+    plan.spare_frozen()
     check_branches(plan)
     planned = set(plan.weights())
     by_magnitude = [w for w in found.weights if w in planned and w not in found.functions]

@@ -18,19 +18,18 @@ from .._utils.tables import listed
 from .._utils.tensors import FLOAT_DTYPES, is_finite, widened
 from .._utils.warnings import warn
 from ..data.batches import Batch, first_samples, shuffled
-from ..data.examples import tensors_in
 from ..evaluation.divergence import Divergence
 from ..evaluation.running import call, outputs_of
 from ..methods.problem import Fisher, damped, eigen
-from ..model.backward import BACKWARD_ERRORS, ready_for_backward
+from ..model.backward import BACKWARD_ERRORS, gradients_at, ready_for_backward
 from ..model.interception import intercepting
 from ..model.selectors import selector_for
-from ..model.weights import Weight, list_layers, list_weights
+from ..model.weights import Weight
 from .inputs import channel_axis
+from .output_layers import output_layers
 from .samples import groups_of
 
 _SAMPLES, _FEWEST_ROWS = 64, 2**12  # rows are the tokens or pixels of the layer with the most
-_TINY_HEAD = 4, 64  # outputs and inputs; PP-OCR's detector ends in 1 and 24
 _WIDEST = 4096  # every layer's matrix is held at once
 # The gradients hold only near the dense model and on inputs like the data, so no direction is free.
 _FLOOR, _DAMPING = 0.01, 0.3
@@ -48,8 +47,7 @@ def measure_fishers(
     that the data lacks. Layers that no gradient reaches have none either, with a warning.
     """
     by_layer = {use.owner.layer: w for w in weights for use in w.uses if use.layout}
-    products = {u.owner.layer for w in list_weights(list_layers(model)) for u in w.uses if u.layout}
-    probe = _Probe(model, products, by_layer)
+    probe = _Probe(model, by_layer)
     batches, sums, rows = shuffled(batches), dict[Weight, Tensor](), 0
     enough = len(first_samples(batches, _SAMPLES))
     for index, batch in enumerate(batches):
@@ -72,60 +70,44 @@ def measure_fishers(
         show(1, "measuring gradients", weight.main_use.owner.name)
         if is_finite(total := sums.pop(weight)) and float(total.max()) > 0:
             fishers[selector_for(weight)] = _fisher_of(total)
-    heads = [by_layer[layer] for layer, is_head in probe.is_head.items() if is_head]
     others = [by_layer[layer] for layer, is_head in probe.is_head.items() if not is_head]
     if missed := [weight for weight in others if selector_for(weight) not in fishers]:
         warn(
             "no finite gradient reaches these, so each is fitted by itself:"
             + listed(map(str, missed))
         )
-    if fishers and (tiny := list(filter(_is_tiny, heads))):
-        warn(
-            "K-FAC moves errors to where the dense last layer ignores them, and a pruned one this "
-            "small cannot; exclude= keeps it dense at almost no cost:" + listed(map(str, tiny))
-        )
     return fishers
 
 
-def _is_tiny(head: Weight) -> bool:
-    assert head.main_use.layout is not None
-    return all(size < limit for size, limit in zip(head.main_use.layout.stack[1:], _TINY_HEAD))
-
-
 class _Probe:
-    """Takes gradients at the outputs of the `wanted` layers, which are among the `products`.
+    """Takes gradients at the outputs of the `wanted` layers.
 
     Attributes:
         is_head: For each wanted layer that has run, whether it is a head.
     """
 
-    def __init__(
-        self, model: nn.Layer, products: Iterable[nn.Layer], wanted: dict[nn.Layer, Weight]
-    ) -> None:
-        self._model, self._products, self._wanted = model, products, wanted
+    def __init__(self, model: nn.Layer, wanted: dict[nn.Layer, Weight]) -> None:
+        self._model, self._wanted = model, wanted
         self.is_head: dict[nn.Layer, bool] = {}
 
     def gradients(self, batch: Batch, seed: int) -> list[tuple[nn.Layer, Tensor]]:
         """Return the gradient of a random projection of the outputs at each call but a head's."""
         calls: list[tuple[nn.Layer, Tensor]] = []
-        inputs: list[Tensor] = []
 
         def record(layer: nn.Layer, args: Any, kwargs: Any, forward: Callable[[], Any]) -> Any:
-            inputs.extend(tensors_in((args, kwargs)))
             output = forward()
-            if layer not in self._wanted or not _fits(output, layer, self._wanted[layer]):
+            if not _fits(output, layer, self._wanted[layer]):
                 return output
             output.stop_gradient = False
             calls.append((layer, output))
             return output.clone()  # the model may go on to change it in place
 
         model = self._model
-        with ready_for_backward(model), intercepting(self._products, record):
+        with ready_for_backward(model), intercepting(self._wanted, record):
             with paddle.set_grad_enabled(True):
                 outputs = outputs_of(model, batch, with_gradients=True)
                 expected = [output.detach() for output in outputs]
                 residuals = Divergence([expected]).residuals(outputs, expected)
-                fed = [each.sum() for each in inputs if not each.stop_gradient]
             if not (residuals := [each for each in residuals if not each.stop_gradient]):
                 raise ValueError("none of its outputs is a differentiable float tensor")
             draw = np.random.default_rng(seed).normal
@@ -133,25 +115,11 @@ class _Probe:
                 paddle.to_tensor(draw(0, prod(each.shape) ** -0.5, each.shape)).astype(each.dtype)
                 for each in residuals
             ]
-            reached = self._backward(residuals, calls, directions)
-            if new := [(layer, own) for layer, own in calls if layer not in self.is_head]:
-                feeding = {layer for layer, _ in self._backward(fed, new, None)}
-                self.is_head |= dict.fromkeys((layer for layer, _ in new), False)
-                heads = {layer for layer, _ in new} & {layer for layer, _ in reached} - feeding
-                self.is_head |= dict.fromkeys(heads, True)
+            reached = gradients_at(calls, residuals, model, directions)
+        if new := [layer for layer, _ in calls if layer not in self.is_head]:
+            heads = output_layers(model, batch) & {layer for layer, _ in reached}
+            self.is_head |= {layer: layer in heads for layer in new}
         return [(layer, gradient) for layer, gradient in reached if not self.is_head[layer]]
-
-    def _backward(
-        self, ends: list[Tensor], calls: list[tuple[nn.Layer, Tensor]], directions: Any
-    ) -> list[tuple[nn.Layer, Tensor]]:
-        """Return the gradient of `ends` at each of these calls' outputs that they depend on."""
-        if not (ends and calls):
-            return []
-        # A fused recurrent layer fails unless its weights' gradients are asked for too.
-        trainable = [own for own in self._model.parameters() if not own.stop_gradient]
-        starts = [*(output for _, output in calls), *trainable]
-        found = paddle.grad(ends, starts, directions, retain_graph=True, allow_unused=True)
-        return [(layer, g.detach()) for (layer, _), g in zip(calls, found) if g is not None]
 
 
 def _fits(output: object, layer: nn.Layer, weight: Weight) -> bool:

@@ -7,10 +7,9 @@ from typing import Any
 
 from .._utils.arguments import as_keyword
 from ..compression.compress import compress
-from ..data import files as data_files
+from ..data.files import open_data
 from ..deploy.model_folders import Replacement
-from ..evaluation import running
-from ..evaluation.metrics import METRICS
+from ..evaluation.running import call
 from ..graph.loading import load_program
 from ..model.layer_types import has_packed_layers
 from ..reporting import plots
@@ -18,26 +17,21 @@ from .console import NEEDS_KERNELS, add_data, add_folders, announce, parse_numbe
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
-    about = (
-        "Find the fastest model within a drop in score, and write a folder that stands in for it."
-    )
+    about = "Find the fastest model within a drop in accuracy, and write it to a folder."
     parser = commands.add_parser("compress", help=about, description=about)
     add_folders(parser)
     add_data(parser, required=True)
-    parser.add_argument(
-        "--metric",
-        type=as_keyword,
-        choices=list(METRICS),
-        default="cosine",
-        help="how outputs are compared with the source's: cosine (the default), or argmax for "
-        "classifiers and recognisers",
-    )
     parser.add_argument(
         "--max-drop",
         metavar="D",
         type=parse_number,
         default=0.01,
-        help="how far the score may fall (default: 0.01)",
+        help="the share of samples, lines or boxes that may be lost (default: 0.01)",
+    )
+    parser.add_argument(
+        "--seen-classes-only",
+        action="store_true",
+        help="prune although the data misses most classes, which may then be lost",
     )
     parser.add_argument("--precision", type=as_keyword, choices=("int8", "float32"), default="int8")
     parser.add_argument(
@@ -54,22 +48,23 @@ def run(options: argparse.Namespace) -> int:
         replacement.check_beside(plot)
     announce(f"loading {replacement.program}")
     model = load_program(replacement.program)
-    arrays = data_files.read_arrays(options.data, model.inputs)
-    example = data_files.split(arrays, model.inputs, options.batch_size)[0]
-    result = compress(
-        model,
-        data_files.small_batches(arrays, model.inputs),
-        metric=options.metric,
-        max_drop=options.max_drop,
-        precision=options.precision,
-        minutes=options.minutes,
-        example=example.inputs,
-        include=options.include,
-        exclude=options.exclude or (),
-    )
-    announce(f"writing {options.target}")
-    with replacement.writing(result.fast) as prefix:
-        next(running.run(prefix, [example]))  # raises if the files cannot be served
+    with open_data(options.data, model.inputs) as data:
+        example = data.example(options.batch_size)
+        result = compress(
+            model,
+            data.small_batches(),
+            metric=options.metric,
+            max_drop=options.max_drop,
+            precision=options.precision,
+            minutes=options.minutes,
+            example=example,
+            include=options.include,
+            exclude=options.exclude or (),
+            seen_classes_only=options.seen_classes_only,
+        )
+        announce(f"writing {options.target}")
+        with replacement.writing(result.fast) as written:
+            call(written, example)  # raises if the files cannot be served
     show(str(result))
     if has_packed_layers(result.fast):
         show(NEEDS_KERNELS)

@@ -8,6 +8,7 @@ import sys
 from .._utils import files
 from .._utils.arguments import parsed_number
 from .._utils.tables import printable
+from ..evaluation.tasks.reading import METRICS, metric_name
 from ..patterns import Pattern, as_pattern
 
 NEEDS_KERNELS = "call sparse_layers.load_kernels() before a predictor opens this model"
@@ -25,24 +26,39 @@ def add_folders(parser: argparse.ArgumentParser) -> None:
 def add_data(parser: argparse.ArgumentParser, required: bool) -> None:
     parser.add_argument(
         "--data",
-        metavar="FILE",
+        metavar="PATH",
         type=files.as_path,
+        action="append",
         required=required,
-        help="real inputs, preprocessed, with samples along the first axis: a .npy file, or a .npz "
-        "with an array for each input by name",
+        help="real inputs, preprocessed, with samples along the first axis: a .npy file, a .npz "
+        "with an array for each input by name, or a folder of those; may be repeated",
+    )
+    parser.add_argument(
+        "--metric",
+        type=_parse_metric,
+        metavar="TASK",
+        default="auto",
+        help=f"what counts as a loss: {', '.join(METRICS)}; auto, the default, reads the outputs",
     )
     parser.add_argument(
         "--batch-size",
         metavar="N",
         type=int,
         default=1,
-        help="the batch size that you will serve, for which kernels are chosen (default: 1)",
+        help="the batch size that you will serve, which is timed (default: 1)",
     )
 
 
 def _layer_glob(text: str) -> str:
     """Return a layer's name for its weight's, which is what `inspect` prints."""
     return text.strip().removesuffix(".w_0")
+
+
+def _parse_metric(text: str) -> str:
+    try:
+        return metric_name(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def parse_pattern(text: str) -> Pattern:

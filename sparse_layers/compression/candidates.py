@@ -19,18 +19,20 @@ class Candidate:
     Attributes:
         name: "dense", "dense int8", or "trial" and a number, perhaps with ", distilled".
         sparsity: The share of zeros in the weights that could be pruned.
-        score: Its score by the metric.
-        holds: Whether that is within `max_drop` of the dense model's.
+        score: One minus its estimated drop, or what the metric's function gave.
+        holds: Whether it is within `max_drop`. None if it seemed so, but needed no verdict.
         seconds: Its time on the example.
         size: The bytes of its tensors, as they are exported.
+        bound: A one-sided 90% upper bound on its drop. None for the dense model or a function.
     """
 
     name: str
     sparsity: float
     score: float
-    holds: bool
+    holds: bool | None
     seconds: float
     size: int
+    bound: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,7 +62,7 @@ class Compression:
         axes = figure.subplots()
         for index, each in enumerate(self.candidates):
             point, size = (self._speedup(each), each.score), with_prefix(each.size, "B")
-            marker = "*" if each is self.best else "o" if each.holds else "x"
+            marker = "*" if each is self.best else "x" if each.holds is False else "o"
             label = f"{each.name}: {each.sparsity:.0%} zeros, {size}, {self._verdict(each)}"
             axes.plot(*point, marker, color=f"C{index}", markersize=10, label=label)
         axes.set(xlabel="speed-up over the dense model", ylabel="score")
@@ -72,20 +74,22 @@ class Compression:
         return self.candidates[0].seconds / candidate.seconds
 
     def _verdict(self, candidate: Candidate) -> str:
-        return (
-            "chosen" if candidate is self.best else "holds" if candidate.holds else "loses too much"
-        )
+        words = {True: "holds", False: "loses too much", None: "not judged"}
+        return "chosen" if candidate is self.best else words[candidate.holds]
 
     def _rows(self) -> list[list[str]]:
-        rows = [["candidate", "sparsity", "score", "time", "speed-up", "size", "status"]]
+        rows = [
+            ["candidate", "sparsity", "score", "drop at most", "time", "speed-up", "size", "status"]
+        ]
         for each in self.candidates:
             speed = f"{1000 * each.seconds:.3g} ms", f"{self._speedup(each):.2f}x"
-            figures = f"{each.sparsity:.1%}", f"{each.score:.4f}", *speed
+            bound = "" if each.bound is None else f"{each.bound:.2%}"
+            figures = f"{each.sparsity:.1%}", f"{each.score:.4f}", bound, *speed
             rows.append([each.name, *figures, with_prefix(each.size, "B"), self._verdict(each)])
         return rows
 
     def __repr__(self) -> str:
-        return "\n".join([format_table(self._rows(), range(1, 6)), *self.notes])
+        return "\n".join([format_table(self._rows(), range(1, 7)), *self.notes])
 
     def _repr_html_(self) -> str:
-        return html_table(self._rows(), range(1, 6), "; ".join(self.notes))
+        return html_table(self._rows(), range(1, 7), "; ".join(self.notes))

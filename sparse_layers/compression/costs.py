@@ -14,6 +14,7 @@ from paddle import Tensor, nn
 from .._utils.progress import Clock
 from .._utils.tensors import overwrite
 from ..calibration.fisher import measure_fishers
+from ..calibration.memory import within_memory
 from ..calibration.samples import samplings_for
 from ..calibration.statistics import Statistics, refittable_biases, why_unobservable
 from ..data.batches import Batch, first_samples
@@ -35,6 +36,7 @@ _MEASURED = (0.4, 0.7, 0.9)
 # Shares of the whole time: for one pass over the calibration data, and for all layers' passes.
 _FOR_A_PASS, _FOR_MEASURING = 0.02, 0.1
 _ENOUGH_SAMPLES, _MEASURED_SAMPLES = 4096, 64
+_MEMORY = 2**31  # bytes, for the activations of a small model
 _TIMED = (0.3, 0.6, 0.9)
 # Pruning for less than this share of the model's time risks accuracy for a gain within the noise.
 _LEAST_SAVING = 0.002
@@ -174,10 +176,9 @@ def measure_options(
     model = profile.model
     errors = {w: profile.of(w).int8_error for w in weights if not profile.of(w).obstacle}
     usable = [w for w in errors if not profile.is_int8 or errors[w] not in (None, inf)]
-    used = []
-    for batch in clock.at_most(_FOR_A_PASS * clock.limit, first_samples(batches, _ENOUGH_SAMPLES)):
+    used, held = [], within_memory(model, first_samples(batches, _ENOUGH_SAMPLES), _MEMORY)
+    for batch in clock.at_most(_FOR_A_PASS * clock.limit, held):
         clock.tick(0, "reading the data")
-        call(model, batch.inputs)
         used.append(batch)
     fishers = measure_fishers(model, usable, used, clock.tick)
     statistics, _ = collect_statistics(model, usable, fishers, used, clock)

@@ -32,8 +32,8 @@ from .distillation.distill import distill_within
 from .plan import Option, first_trial, next_trial, settings_for
 from .verification import Verifier
 
-_MOST_TRIALS, _MOST_EPOCHS = 8, 4
-_AIM, _LAST_AIM = 0.85, 0.7  # of the allowed drop; the second if no trial holds and time is short
+_MOST_TRIALS, _MOST_EPOCHS, _FINALISTS = 8, 4, 3
+_AIM, _LAST_AIM = 0.8, 0.65  # of the allowed drop; the second if no trial holds and time is short
 _NEAR_MISS = 1.5  # times the allowed drop; distilling seldom wins back more
 
 
@@ -59,7 +59,8 @@ class Search:
         weights: The weights of that copy that may be pruned.
         masked: Its weights that had masks, which they keep unless they are pruned again.
         unrounded: Its weights that stay float32, unless the search measures what int8 costs them.
-        held: The fastest trials that have held, at most two, since their times are not final.
+        may_prune: If not, it only chooses which weights are int8.
+        held: The fastest few trials that may hold. Their times and verdicts are still to come.
         ran_out: Whether the time ran out before the search had settled.
         has_gradients: False if the model's backward pass has failed, or reached no layer.
     """
@@ -71,6 +72,7 @@ class Search:
     levels: Levels
     verifier: Verifier
     clock: Clock
+    may_prune: bool = True
     held: Sequence[Trial] = ()
     ran_out: bool = True
     has_gradients: bool = True
@@ -81,6 +83,9 @@ class Search:
         seconds = min(candidate.seconds for candidate in self.verifier.candidates)
         found = measure_options(self.dense, self.weights, batches, seconds, self.levels, clock)
         self.has_gradients = bool(found.fishers) or len(found.options) < 2
+        if not self.may_prune:
+            for own in found.options.values():
+                own[:] = [option for option in own if not option.sparsity]
         if self.dense.is_int8:
             seconds += sum(max(0, own[0].saving) for own in found.options.values())
         settings, drops = settings_for(found.options, seconds), dict[int, float]()
@@ -141,10 +146,11 @@ class Search:
         plan = plan_kernels(costs, inf, matching_weights(costs.model, self.dense.model, kept))
         fast = convert(costs, plan).fast
         sparsity = sparsity_of(matching_weights(sparse, self.dense.model, self.weights))
-        candidate = self.verifier.verify(name, fast, sparsity)
-        if candidate.holds:
-            self.held = [*self.held[-1:], Trial(name, setting, sparse, fast)]
-        return self.verifier.drop_of(candidate.score)
+        if (drop := self.verifier.add(name, fast, sparsity)) <= self.verifier.max_drop:
+            for trial in self.held[: 1 - _FINALISTS]:
+                self.verifier.forget(trial.name)
+            self.held = [*self.held[1 - _FINALISTS :], Trial(name, setting, sparse, fast)]
+        return drop
 
 
 def sparsity_of(weights: Sequence[Weight]) -> float:

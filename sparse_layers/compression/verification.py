@@ -1,133 +1,112 @@
-"""Scoring and timing the candidates of `compress`, and naming the fastest that holds."""
+"""The candidates of `compress`: exporting, scoring and timing each, and naming the winner."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
-from math import inf, isfinite, isnan, prod
-from pathlib import Path
-from typing import Any, Union
+from typing import Any
 
-import paddle
 from paddle import nn
 
-from .._paddle import tensors_of
-from .._utils.arguments import as_keyword
 from .._utils.progress import Clock
-from ..data.batches import Batch
 from ..deploy import serving
-from ..evaluation.metrics import METRICS, Metric, Reference
-from ..evaluation.running import call, check_has_outputs
+from ..evaluation.drops import Drop
+from ..evaluation.predictors import Predictor
+from ..evaluation.running import call
 from ..evaluation.timing import best_times
-from ..reporting import Acceleration, report
+from ..reporting import Acceleration
 from .candidates import Candidate
+from .scoring import FunctionScorer, Score, TaskScorer
 
-ScoreFunction = Callable[[nn.Layer], Any]
-MetricLike = Union[str, ScoreFunction]
-
-_SHORTEST_SERVED = 2e-3  # seconds; a faster model's time in a predictor is mostly overhead
-
-
-def checked_metric(metric: object) -> Metric | ScoreFunction:
-    if callable(metric):
-        return metric
-    if isinstance(metric, str) and as_keyword(metric) in METRICS:
-        return METRICS[str(as_keyword(metric))]
-    error = ValueError if isinstance(metric, str) else TypeError
-    names = ", ".join(f'"{name}"' for name in METRICS)
-    raise error(f"metric must be {names} or a function from a model to a score, got {metric!r}")
-
-
-class Scorer:
-    """Scores models by the user's metric. Higher is better.
-
-    Attributes:
-        dense_score: The dense model's score.
-        decisions: For a discrete metric, the number of answers that are compared; otherwise None.
-        basis: What the scores are, as text.
-    """
-
-    def __init__(
-        self, metric: Metric | ScoreFunction, dense: nn.Layer, batches: Iterable[Batch]
-    ) -> None:
-        self.score: Callable[[nn.Layer], float]
-        self.decisions: int | None = None
-        if not isinstance(metric, Metric):
-            self.score, self.basis = partial(_score_by_function, metric), "the given metric"
-            self.dense_score = self.score(dense)
-            if not isfinite(self.dense_score):
-                raise ValueError("metric gives no finite score for the dense model")
-            return
-        reference = Reference(dense, batches, metric)
-        check_has_outputs(reference.digests[0])
-        self.score, self.dense_score = lambda model: 1 - (reference.compare(model).loss or 0), 1.0
-        samples = sum(batch.samples for batch in reference.batches)
-        self.basis = f"{metric.name} with the dense model on {samples} held-out samples"
-        if metric.is_discrete:
-            self.decisions = sum(min(each.size for each in own) for own in reference.digests)
-            if self.decisions > samples:
-                each = self.decisions / samples
-                self.basis += f" of {each:.0f} positions each (whole samples agree less often)"
-
-
-def _score_by_function(function: ScoreFunction, model: nn.Layer) -> float:
-    """Return the function's score as a number, with minus infinity for NaN."""
-    with paddle.no_grad():
-        given = function(model)
-    try:
-        score = float(given)
-    except (TypeError, ValueError):
-        raise TypeError(f"metric must return one number, got {given!r}") from None
-    return -inf if isnan(score) else score
+_LEAST_SPEEDUP = 1.05  # a smaller one is within the noise of the timing
+_SLOW = 0.01  # seconds
 
 
 class Verifier:
-    """The candidates so far. Each is timed eagerly, and at the end all together in the predictor.
+    """The candidates so far, from the dense model on. Each is scored as it would be served.
 
     Attributes:
-        timing_note: How the times were taken.
+        drops: The drop of each candidate that has had its verdict by a named metric.
+        serving: How to serve the winner, once `fastest_of` has timed the candidates' exports.
     """
 
     def __init__(
-        self, scorer: Scorer, max_drop: float, example: Any, folder: Path, clock: Clock
+        self,
+        scorer: TaskScorer | FunctionScorer,
+        max_drop: float,
+        exports: serving.Exports,
+        clock: Clock,
     ) -> None:
-        self.max_drop, self.example = max_drop, example
-        self.candidates: list[Candidate] = []
-        self.timing_note = "timed in eager mode"
-        self._scorer, self._clock = scorer, clock
-        self._exports = serving.Exports(folder, example)
+        self.max_drop, self.serving = max_drop, Acceleration()
+        self._scorer, self._exports, self._clock = scorer, exports, clock
+        self._by_name: dict[str, Candidate] = {}
+        self._waiting: dict[str, nn.Layer] = {}  # for their verdicts
+        self.drops: dict[str, Drop | None] = {}
 
-    def verify(self, name: str, model: nn.Layer, sparsity: float) -> Candidate:
-        """Score and time a model. The first must be the dense one."""
-        score = self._scorer.score(model) if self.candidates else self._scorer.dense_score
-        holds, seconds = self.drop_of(score) <= self.max_drop, _eager_seconds(model, self.example)
-        size = sum(prod(tensor.shape) * tensor.element_size() for tensor in tensors_of(model))
-        self.candidates.append(Candidate(name, sparsity, score, holds, seconds, size))
-        if self.candidates[0].seconds >= _SHORTEST_SERVED:
-            self._exports.add(model)
-        verdict = "holds" if holds else "loses too much"
-        self._clock.note(f"{name}, with {sparsity:.0%} zeros, scores {score:.4f} and {verdict}")
-        return self.candidates[-1]
+    @property
+    def candidates(self) -> list[Candidate]:
+        return list(self._by_name.values())
 
-    def drop_of(self, score: float) -> float:
-        return round(self._scorer.dense_score - score, 12)
+    def add(self, name: str, model: nn.Layer, sparsity: float, is_fitted: bool = True) -> float:
+        """Score and time a model, and return the drop that `max_drop` is held against.
 
-    def fastest_of(self, models: Mapping[str, nn.Layer]) -> Candidate:
-        """Return the fastest of the candidates that `models` names, and note how to serve it."""
-        times, record = self._exports.times(), Acceleration()
-        for index, by_setting in enumerate(times):
-            seconds = min(by_setting.values())
-            self.candidates[index] = replace(self.candidates[index], seconds=seconds)
-        best = min((c for c in self.candidates if c.name in models), key=lambda c: c.seconds)
+        A model that is fitted to the data gets its verdict later, and only if it could win.
+        """
+        scorer, served, is_final = self._scorer, self._exports.add(model), True
+        if isinstance(scorer, FunctionScorer):
+            served = model
+        if not self._by_name:
+            if (
+                isinstance(served, Predictor)
+                and _eager_seconds(model, self._exports.example) > _SLOW
+            ):
+                self._exports.times()  # for its best setting, which can be five times as fast
+            score = scorer.start(served, self._clock)
+        elif isinstance(scorer, TaskScorer) and not is_fitted:
+            score = scorer.verdict(served, is_fitted)
+        else:
+            score = scorer.steer(served)
+            is_final = isinstance(scorer, FunctionScorer) or score.at_most > self.max_drop
+        seconds, size = _eager_seconds(model, self._exports.example), serving.size_of(model)
+        self._by_name[name] = Candidate(name, sparsity, score.value, None, seconds, size)
+        self._waiting |= {} if is_final else {name: served}
+        self._record(name, score, served, is_final)
+        return score.at_most
+
+    def forget(self, name: str) -> None:
+        """Let go of a candidate that can no longer win."""
+        self._waiting.pop(name, None)
+
+    def fastest_of(self, names: Collection[str]) -> Candidate:
+        """Time all candidates together, and return the fastest of these whose verdict holds."""
+        times = dict(zip(self._by_name, self._exports.times()))
+        for name, by_setting in times.items():
+            self._by_name[name] = replace(self._by_name[name], seconds=min(by_setting.values()))
+        dense = self.candidates[0]
+        gains = (c for c in self.candidates if _LEAST_SPEEDUP * c.seconds <= dense.seconds)
+        ordered = (c.name for c in sorted(gains, key=lambda c: c.seconds) if c.name in names)
+        best = next(filter(self._holds, ordered), dense.name)
         if times:
-            record = serving.advice(times[self.candidates.index(best)], self.candidates[0].seconds)
-            self.timing_note = str(record.serving)
-        elif self._exports.failure:
-            self.timing_note += f"; {self._exports.failure}"
-        model = models[best.name]
-        replace(record, output_error=report(model).output_error).leave_on(model)
-        return best
+            self.serving = serving.advice(times[best], dense.seconds)
+        return self._by_name[best]
+
+    def _holds(self, name: str) -> bool:
+        if isinstance(self._scorer, TaskScorer) and name in self._waiting:
+            served = self._waiting.pop(name)
+            self._record(name, self._scorer.verdict(served, is_fitted=True), served, is_final=True)
+        return bool(self._by_name[name].holds)
+
+    def _record(self, name: str, score: Score, served: nn.Layer, is_final: bool) -> None:
+        if isinstance(served, Predictor):
+            served.close()
+        holds = score.at_most <= self.max_drop if is_final else None
+        bound, self.drops[name] = score.drop.bound if score.drop else None, score.drop
+        found = replace(self._by_name[name], score=score.value, holds=holds, bound=bound)
+        self._by_name[name] = found
+        outcome = {True: "holds", False: "loses too much", None: "may hold"}[holds]
+        figures = score.drop or f"its score is {score.value:.4f}"
+        self._clock.note(f"{name}, with {found.sparsity:.0%} zeros, {outcome}: {figures}")
 
 
 def _eager_seconds(model: nn.Layer, example: Any) -> float:

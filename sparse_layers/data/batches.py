@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import prod
+from itertools import cycle
+from math import log2, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +14,27 @@ from paddle import nn
 from .._utils.arrays import Array
 from .._utils.tensors import FLOAT_DTYPES, widened
 from ..model.copies import unwrapped
-from .examples import as_tensors, tensors_in
+from .examples import as_tensors, is_tensor_or_array, tensors_in
 from .padding import TokenMask, real_tokens
 
 
 class Batch(NamedTuple):
-    """An example of a model's arguments, and which of its tokens are real; None if all are."""
+    """An example of a model's arguments.
+
+    Attributes:
+        real: Which of its tokens are real; None if all are.
+        file: The data file that it is read from whenever it is used, if any.
+    """
 
     inputs: Any
     real: Array | None = None
+    file: str | None = None
+
+    @property
+    def groups(self) -> list[str]:
+        """The names of the parts of the data that it belongs to: by its size, and by its file."""
+        size = 2 ** round(log2(max(1, self.size / self.samples)))
+        return [f"inputs of about {size:,} values", *filter(None, [self.file])]
 
     @property
     def size(self) -> int:
@@ -34,7 +47,7 @@ class Batch(NamedTuple):
         return next((max(1, shape[0]) for shape in self._shapes() if shape), 1)
 
     def _shapes(self) -> list[Sequence[int]]:
-        return [each.shape for each in tensors_in(self.inputs, (paddle.Tensor, np.ndarray))]
+        return [each.shape for each in tensors_in(self.inputs, is_tensor_or_array)]
 
 
 def read_batches(data: Any, model: nn.Layer, token_mask: TokenMask) -> list[Batch]:
@@ -50,8 +63,11 @@ def read_batches(data: Any, model: nn.Layer, token_mask: TokenMask) -> list[Batc
         raise TypeError(f"data must be an iterable of batches, got {kind}")
     batches = []
     for index, item in enumerate(data):
+        if isinstance(item, Batch):  # from a file, which has been checked
+            batches.append(item._replace(real=real_tokens(model, item.inputs, token_mask)))
+            continue
         # A copy, since a generator may fill the same buffer again.
-        inputs = as_tensors(item.inputs if isinstance(item, Batch) else item, model)
+        inputs = as_tensors(item, model)
         batches.append(Batch(inputs, real_tokens(unwrapped(model), inputs, token_mask)))
         # Infinity is allowed: attention masks hold it.
         floats = (tensor for tensor in tensors_in(inputs) if tensor.dtype in FLOAT_DTYPES)
@@ -75,8 +91,8 @@ def hold_out(batches: Sequence[Batch], share: float) -> tuple[list[Batch], list[
     """
     if len(batches) < 2:
         raise ValueError("data needs at least two batches, since some are held out to check on")
-    mixed, count = shuffled(batches), max(1, round(share * len(batches)))
-    return mixed[count:], mixed[:count]
+    batches, count = shuffled(batches), max(1, round(share * len(batches)))
+    return batches[count:], batches[:count]
 
 
 def first_samples(batches: Sequence[Batch], samples: int) -> list[Batch]:
@@ -88,6 +104,29 @@ def first_samples(batches: Sequence[Batch], samples: int) -> list[Batch]:
 def hold_out_evenly(
     batches: Sequence[Batch], every: int, most: int
 ) -> tuple[list[Batch], list[Batch]]:
-    """Hold out each `every`th batch, up to `most`, or else the last of several. Keep the order."""
-    held = range(min(every, len(batches)) - 1 or 1, len(batches), every)[:most]
+    """Hold out each `every`th batch, or else the last of several, and no more than `most`."""
+    every = max(every, len(batches) // most)
+    held = range(max(1, min(every, len(batches)) - 1), len(batches), every)[:most]
     return [b for index, b in enumerate(batches) if index not in held], [batches[i] for i in held]
+
+
+def mixed(batches: Sequence[Batch]) -> list[Batch]:
+    """Shuffle the batches, and lead with one of each group, so that the first few stand for all."""
+    batches = shuffled(batches)
+    firsts = {tuple(batch.groups): index for index, batch in reversed(list(enumerate(batches)))}
+    leading = set(firsts.values())
+    return [batches[i] for i in sorted(range(len(batches)), key=lambda i: i not in leading)]
+
+
+def dealt(batches: Sequence[Batch], turns: Sequence[int]) -> list[list[Batch]]:
+    """Deal the batches out to numbered parts in these turns, so that each gets some of each group.
+
+    Every part is `mixed`.
+    """
+    ordered = sorted(shuffled(batches), key=lambda batch: batch.groups)
+    owners = list(zip(ordered, cycle(turns)))
+    return [mixed([b for b, turn in owners if turn == part]) for part in sorted(set(turns))]
+
+
+def count_samples(batches: Sequence[Batch]) -> int:
+    return sum(batch.samples for batch in batches)

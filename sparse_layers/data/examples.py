@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -30,15 +30,23 @@ def as_tensors(example: Any, model: nn.Layer) -> Any:
     return _as_tensors(example, dtype)
 
 
-def tensors_in(value: Any, kinds: Any = paddle.Tensor) -> Iterator[Any]:
+def is_tensor(value: object) -> bool:
+    return isinstance(value, paddle.Tensor)
+
+
+def is_tensor_or_array(value: object) -> bool:
+    return isinstance(value, (paddle.Tensor, np.ndarray))
+
+
+def tensors_in(value: Any, is_wanted: Callable[[Any], bool] = is_tensor) -> Iterator[Any]:
     """Yield every tensor in `value`, searching nested tuples, lists, mappings and dataclasses."""
-    if isinstance(value, kinds):
+    if is_wanted(value):
         yield value
     elif is_dataclass(value) and not isinstance(value, (type, Mapping)):
-        yield from tensors_in([getattr(value, field.name) for field in fields(value)], kinds)
+        yield from tensors_in([getattr(value, field.name) for field in fields(value)], is_wanted)
     elif isinstance(value, (tuple, list, Mapping)):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item, kinds)
+            yield from tensors_in(item, is_wanted)
 
 
 def _as_tensors(value: Any, dtype: Any) -> Any:

@@ -1,77 +1,149 @@
-"""Reading `--data` into batches that fit a loaded program's inputs."""
+"""Reading `--data` into batches that fit an exported model's inputs, without holding it all."""
 
 from __future__ import annotations
 
-import pickle
-import zipfile
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from .._utils.arrays import Array
+from .._utils.files import scratch_folder
 from ..graph.graph import Input
+from .arrays import StoredArray, arrays_in
 from .batches import Batch
 
 _BATCH_VALUES = 200_000
 _MOST_COUNTS = 16  # integers in a sample; more are taken for a signal
 
 
-def read_arrays(path: Path, inputs: Sequence[Input]) -> dict[str, Array]:
-    """Return the file's array for each input, in that input's dtype, or raise ValueError."""
+@dataclass(frozen=True, eq=False)
+class _Samples(Mapping[str, Array]):
+    """Some `rows` of a stored array for each input, by name, in that input's shape and dtype.
+
+    An array with exactly its input's fixed first axis, such as a threshold, is always whole.
+    """
+
+    file: Path
+    arrays: Mapping[Input, StoredArray]
+    rows: slice | None = None
+
+    def __iter__(self) -> Iterator[str]:
+        return (spec.name for spec in self.arrays)
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    def __getitem__(self, name: str) -> Array:
+        spec = {spec.name: spec for spec in self.arrays}[name]
+        return self.stored(spec).astype(_array_dtype(spec), copy=False)
+
+    def stored(self, spec: Input) -> Array:
+        array = _in_shape(self.arrays[spec].view(), spec)
+        return array if self.rows is None or array.shape[:1] == spec.shape[:1] else array[self.rows]
+
+    def split(self, size: int) -> list[Batch]:
+        """Split the samples into batches of `size`, or of the size that the model has fixed."""
+        shapes = {spec: self.stored(spec).shape for spec in self.arrays}
+        counts = {spec: shape[0] for spec, shape in shapes.items() if shape[:1] != spec.shape[:1]}
+        if len(set(counts.values())) > 1:
+            by_name = {spec.name: count for spec, count in counts.items()}
+            raise ValueError(f"the inputs differ in their numbers of samples: {by_name}")
+        count = max(counts.values(), default=1)
+        if fixed := [spec.shape[0] for spec in counts if spec.shape[0] > 0]:
+            size, count = fixed[0], count - count % fixed[0]
+        if not count:
+            raise ValueError(f"it holds too few samples: the model takes {size} at a time")
+        parts = (replace(self, rows=slice(start, start + size)) for start in range(0, count, size))
+        return [Batch(part, file=str(self.file)) for part in parts]
+
+
+class DataFiles:
+    """The samples in some files, all checked against a model's inputs."""
+
+    def __init__(self, parts: list[_Samples]) -> None:
+        self._parts, self._samples = parts, 0
+        for part in parts:
+            try:
+                for batch in part.split(self._batch_size(part, 2**16)):
+                    for spec in part.arrays:
+                        _check_values(batch.inputs.stored(spec), spec)
+                    self._samples += batch.samples
+            except ValueError as error:
+                raise ValueError(f'"{part.file}" does not fit the model: {error}') from None
+
+    def batches(self, size: int) -> list[Batch]:
+        return [batch for part in self._parts for batch in part.split(checked_batch_size(size))]
+
+    def small_batches(self) -> list[Batch]:
+        """Return batches of up to eight samples, and smaller ones if they are few or large."""
+        most = min(8, self._samples // 8)
+        return [batch for part in self._parts for batch in part.split(self._batch_size(part, most))]
+
+    def example(self, size: int) -> Mapping[str, Array]:
+        """Return a batch of `size` samples, in the middle one of the data's sizes."""
+        batches = [part.split(checked_batch_size(size)) for part in self._parts]
+        ordered = sorted(batches, key=lambda own: own[0].size / own[0].samples)
+        middle = np.searchsorted(np.cumsum(list(map(len, ordered))), sum(map(len, ordered)) / 2)
+        return dict(ordered[middle][0].inputs)
+
+    @staticmethod
+    def _batch_size(part: _Samples, most: int) -> int:
+        arrays = list(map(part.stored, part.arrays))
+        samples = max((len(array) for array in arrays if array.ndim), default=1)
+        return max(1, min(most, _BATCH_VALUES * samples // sum(array.size for array in arrays)))
+
+
+@contextmanager
+def open_data(paths: Sequence[Path], inputs: Sequence[Input]) -> Iterator[DataFiles]:
+    """Yield the data in these files and folders, whose batches can be used inside the block.
+
+    Raises:
+        ValueError: If a file is of another kind, or does not fit the inputs.
+    """
+    files = {file.resolve(): file for path in paths for file in _files_at(path)}
+    with scratch_folder() as scratch:
+        yield DataFiles([part for f in files.values() for part in _parts_of(f, inputs, scratch)])
+
+
+def _files_at(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    shown = (f for f in path.rglob("*") if not any(p[0] == "." for p in f.relative_to(path).parts))
+    if files := sorted(f for f in shown if f.suffix.lower() in (".npy", ".npz") and f.is_file()):
+        return files
+    raise ValueError(
+        f'the folder "{path}" holds no .npy or .npz file. Preprocess the samples as you do for the '
+        "predictor, and write them with numpy.save or numpy.savez"
+    )
+
+
+def _parts_of(file: Path, inputs: Sequence[Input], scratch: Path) -> list[_Samples]:
+    """Return the file's array for each input; for a model with one input, there may be several."""
     names = [spec.name for spec in inputs]
-    try:
-        loaded = np.load(path)
-        stored = {names[0]: loaded} if isinstance(loaded, np.ndarray) else loaded
-        keys = list(stored) if len(stored) == len(names) == 1 else names
-        arrays = {name: stored[key] for name, key in zip(names, keys) if key in stored}
-    except (ValueError, EOFError, pickle.PickleError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(
-            f'"{path}" is not a whole .npy or .npz file of numbers. Write it with numpy.save or '
-            "numpy.savez, from samples of one shape"
-        ) from error
-    if missing := [name for name in names if name not in arrays]:
-        found = "one array" if isinstance(loaded, np.ndarray) else str(list(stored))
-        raise ValueError(
-            f'the model takes {names}, and "{path}" holds {found}; write it with '
-            f"numpy.savez(file, {', '.join(f'{name}=...' for name in names)}), to include {missing}"
-        )
-    return {spec.name: _in_dtype(_in_shape(arrays[spec.name], spec), spec) for spec in inputs}
+    found = arrays_in(file, names, scratch)
+    arrays = {name: array for name, array in found.items() if array}
+    if not (missing := [name for name in names if name not in arrays]):
+        return [_Samples(file, {spec: arrays[spec.name] for spec in inputs})]
+    if len(inputs) == 1 and len(arrays) == len(found):
+        return [_Samples(file, {inputs[0]: array}) for array in arrays.values()]
+    held = "one array" if list(found) == ["arr_0"] else str(list(found))
+    raise ValueError(
+        f'the model takes {names}, and "{file}" holds {held}; write it with '
+        f"numpy.savez(file, {', '.join(f'{name}=...' for name in names)}), to include {missing}"
+    )
+
+
+def _array_dtype(spec: Input) -> str:
+    return "float32" if spec.dtype == "bfloat16" else spec.dtype
 
 
 def checked_batch_size(size: int) -> int:
     if size < 1:
         raise ValueError(f"--batch-size must be at least 1, got {size}")
     return size
-
-
-def split(arrays: Mapping[str, Array], inputs: Sequence[Input], size: int) -> list[Batch]:
-    """Split the samples into batches of `size`, or of the size that the model has fixed.
-
-    An array with exactly its input's fixed first axis, such as a threshold, goes into every batch.
-    """
-    size = checked_batch_size(size)
-    shared = {name for name, shape, _ in inputs if arrays[name].shape[:1] == shape[:1]}
-    counts = {name: len(array) for name, array in arrays.items() if name not in shared}
-    if len(set(counts.values())) > 1:
-        raise ValueError(f"the inputs in --data differ in their numbers of samples: {counts}")
-    count = max(counts.values(), default=1)
-    if fixed := [shape[0] for name, shape, _ in inputs if name in counts and shape[0] > 0]:
-        size, count = fixed[0], count - count % fixed[0]
-    if not count:
-        raise ValueError(f"--data holds too few samples: the model takes {size} at a time")
-    return [
-        Batch({name: a if name in shared else a[i : i + size] for name, a in arrays.items()})
-        for i in range(0, count, size)
-    ]
-
-
-def small_batches(arrays: Mapping[str, Array], inputs: Sequence[Input]) -> list[Batch]:
-    """Split the samples into batches of up to eight, and smaller ones if they are few or large."""
-    samples = max((len(array) for array in arrays.values() if array.ndim), default=1)
-    fitting = _BATCH_VALUES * samples // sum(array.size for array in arrays.values())
-    return split(arrays, inputs, max(1, min(8, samples // 8, fitting)))
 
 
 def _in_shape(array: Array, spec: Input) -> Array:
@@ -83,9 +155,9 @@ def _in_shape(array: Array, spec: Input) -> Array:
 
     if not array.size:
         raise ValueError(f'--data holds no samples for "{spec.name}"')
-    for candidate in (array, array[None], array.reshape(-1, *array.shape[2:])):
-        if fits(candidate.shape):
-            return candidate
+    for shape in (array.shape, (1, *array.shape), (-1, *array.shape[2:])):
+        if fits(shape):
+            return array.reshape(shape)
     is_channels_last = array.ndim == 4 and fits(array.transpose(0, 3, 1, 2).shape)
     raise ValueError(
         f'the input "{spec.name}" has the shape {list(spec.shape)}, where -1 is any size, but '
@@ -94,13 +166,13 @@ def _in_shape(array: Array, spec: Input) -> Array:
     )
 
 
-def _in_dtype(array: Array, spec: Input) -> Array:
-    """Convert to the input's dtype. Floats may be rounded, but integers must stay as they are."""
+def _check_values(array: Array, spec: Input) -> None:
+    """Raise unless the input's dtype holds the values: floats rounded, and integers as they are."""
     is_float = "float" in spec.dtype
     if array.dtype.kind not in "biuf":
         raise ValueError(f'the input "{spec.name}" takes {spec.dtype}, not {array.dtype.name}')
     with np.errstate(invalid="ignore", over="ignore"):
-        converted = array.astype("float32" if spec.dtype == "bfloat16" else spec.dtype)
+        converted = array.astype(_array_dtype(spec))
     if not is_float and not np.array_equal(converted, array):
         raise ValueError(f'the input "{spec.name}" takes {spec.dtype}, which its data does not fit')
     if is_float and np.isnan(converted).any():
@@ -113,7 +185,6 @@ def _in_dtype(array: Array, spec: Input) -> Array:
             "are. Scale and normalise it as you do for the predictor; if the model takes these "
             f'numbers as they are, save them with astype("{converted.dtype.name}")'
         )
-    return converted
 
 
 def _looks_raw(array: Array) -> bool:

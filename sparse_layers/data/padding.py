@@ -10,13 +10,14 @@ from typing import Any, Union
 
 import numpy as np
 import paddle
-from paddle import Tensor, nn
+from paddle import nn
 
 from .._utils.arrays import Array
 from .._utils.tensors import to_array
-from .examples import arguments_of
+from .examples import arguments_of, is_tensor_or_array, tensors_in
 
 TokenMask = Union[str, Callable[[Any], Any], None]
+INPUT_NAMES = "_sparse_layers_input_names"  # of a layer whose `forward` does not show them
 _USUAL_NAME = "attention_mask"
 
 
@@ -47,7 +48,29 @@ def real_tokens(model: nn.Layer, batch: Any, token_mask: TokenMask) -> Array | N
         real = real.any(axis=tuple(range(1, real.ndim - 1)))
     if not real.any():
         raise ValueError("a batch's mask marks every token as padding; real tokens must be true")
-    return None if real.all() else real
+    is_guess = token_mask is None and _has_other_side(batch, found, real)
+    return None if real.all() or is_guess else real
+
+
+def _has_other_side(batch: Any, mask: Any, real: Array) -> bool:
+    """Whether a batch has several inputs of the mask's length, of which one is not padded like it.
+
+    That is an encoder-decoder whose sides are equally long. The mask would hide real tokens of the
+    other side, which is worse than counting some padding.
+    """
+    given = (each for each in tensors_in(batch, is_tensor_or_array) if each is not mask)
+    aligned = [each for each in given if tuple(each.shape[: real.ndim]) == real.shape]
+    if len(aligned) < 2 or real.ndim != 2 or real.all():
+        return False
+    for each in aligned:
+        array = to_array(each) if isinstance(each, paddle.Tensor) else each
+        # Padding is one value, or like position ids has one value for each place.
+        first = array[real.argmin(axis=0), np.arange(real.shape[1])]
+        is_like_first = len(real) > 1 and (array == first)[~real].all()
+        is_counting = array.ndim == 2 and (np.diff(array, axis=1) == 1).all()
+        if not (is_like_first or is_counting or (array[~real] == array[~real][0]).all()):
+            return True
+    return False
 
 
 def spread_over(real: Array | None, grid: Sequence[int]) -> Array | None:
@@ -64,11 +87,13 @@ def spread_over(real: Array | None, grid: Sequence[int]) -> Array | None:
     return None
 
 
-def without_padding(tensor: Tensor, real: Array | None) -> Tensor:
-    """Return the rows of the real tokens, or all of `tensor` if its rows are not tokens."""
+def without_padding(tensor: Any, real: Array | None) -> Any:
+    """Return the real tokens' rows, or the whole tensor or array if it has no such rows."""
     if (flags := spread_over(real, tensor.shape[:-1])) is None:
         return tensor
     rows = tensor.reshape([-1, tensor.shape[-1]])
+    if isinstance(rows, np.ndarray):
+        return rows[flags]
     return paddle.gather(rows, paddle.to_tensor(np.flatnonzero(flags)))
 
 
@@ -76,5 +101,6 @@ def _by_name(model: nn.Layer, batch: Any) -> dict[str, Any]:
     """Return a batch's arguments under the names that `forward` gives them."""
     args, kwargs = arguments_of(batch)
     with suppress(TypeError, ValueError):
-        return {**dict(zip(inspect.signature(model.forward).parameters, args)), **kwargs}
+        names = vars(model).get(INPUT_NAMES) or inspect.signature(model.forward).parameters
+        return {**dict(zip(names, args)), **kwargs}
     return kwargs

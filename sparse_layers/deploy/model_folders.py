@@ -14,6 +14,7 @@ from .._paddle import editing, saved
 from .._utils import files
 from .._utils.interrupts import uninterrupted
 from .._utils.warnings import warn
+from ..evaluation.predictors import Predictor
 from ..graph.files import (
     files_with_tensors,
     find_program,
@@ -64,8 +65,8 @@ class Replacement:
             raise ValueError(f'"{file}" would replace a copy from SOURCE; give it another name')
 
     @contextmanager
-    def writing(self, model: nn.Layer) -> Iterator[Path]:
-        """Export `model`, and yield its prefix to check it. Then give it the source's names.
+    def writing(self, model: nn.Layer) -> Iterator[Predictor]:
+        """Export `model`, and yield the export to check it. Then give it the source's names.
 
         No file appears in the target until all are complete and the block has ended.
         """
@@ -73,7 +74,7 @@ class Replacement:
             draft, prefix = scratch / "model", scratch / "export" / "net"
             export(model, prefix, pdmodel=self.program.suffix != saved.PIR)
             editing.rename_outputs(program_file(prefix), self._output_names)
-            yield prefix
+            yield Predictor(program_file(prefix))
             draft.mkdir()
             self._side_files.copy_to(draft)
             self._move_under_source_names(prefix, draft)

@@ -1,10 +1,11 @@
-"""Timing live models as they would be served, and the advice on serving that follows."""
+"""Running and timing live models as they would be served, and the advice that follows."""
 
 from __future__ import annotations
 
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -14,40 +15,94 @@ from paddle import nn, static
 from .. import _paddle
 from .._paddle.operators import is_value
 from .._utils.arrays import Array
-from ..data.examples import arguments_of, as_tensors
-from ..evaluation.predictors import ServedTimes, served_times
+from ..data.batches import Batch
+from ..data.examples import arguments_of, as_tensors, is_tensor_or_array, tensors_in
+from ..evaluation.metrics import Reference, changed_values
+from ..evaluation.predictors import PLACEMENT_PASS, OneDnn, Predictor, ServedTimes, served_times
+from ..graph.files import program_file
 from ..reporting import Acceleration
 from .exporting import export
 
+_SETTINGS = {
+    OneDnn.OFF: "config.disable_mkldnn()",
+    OneDnn.ON: "config.enable_mkldnn()",
+    OneDnn.UNPLACED: f'config.enable_mkldnn() and config.delete_pass("{PLACEMENT_PASS}")',
+}
+
 
 class Exports:
-    """Models that are exported into a folder, to be timed against each other on one example.
+    """Models that are exported into a folder, to be run and timed in the predictor.
+
+    Args:
+        batches: Data that they must take too. Sizes that differ among these stay open.
 
     Attributes:
+        example: The input that they are timed on.
         failure: A line for the report, once a model could not be saved or served.
     """
 
-    def __init__(self, folder: Path, example: Any) -> None:
-        self._folder, self._example = folder, example
-        self._prefixes, self._inputs = list[Path](), dict[str, Array]()
+    def __init__(self, folder: Path, example: Any, batches: Sequence[Batch] = ()) -> None:
+        self._folder, self.example, self._batches = folder, example, batches
+        self._models: list[Predictor] = []
         self.failure: str | None = None
 
-    def add(self, model: nn.Layer) -> None:
+    def add(self, model: nn.Layer) -> nn.Layer:
+        """Return the model's export if that takes all the batches, and else the model itself."""
+        if isinstance(model, Predictor):
+            self._models.append(model)
+            return model
+        if not self.failure and self._batches:
+            try:
+                self._models.append(self._checked(self._exported(model, self._batches), model))
+                return self._models[-1]
+            except (ValueError, OSError):
+                self._batches = ()
+        if not self.failure:
+            with self._noting_failure():
+                self._models.append(self._exported(model, ()))
+        return model
+
+    def notes(self) -> list[str]:
+        """Return a line for each thing that had to be done in eager mode."""
         if self.failure:
-            return
-        flat, prefix = _FlatInputs(model, self._example), self._folder / str(len(self._prefixes))
-        with self._noting_failure():
-            specs = map(static.InputSpec.from_tensor, flat.tensors(), flat.names)
-            export(flat, prefix, [list(specs)])
-            self._inputs = {name: each.numpy() for name, each in zip(flat.names, flat.tensors())}
-            self._prefixes.append(prefix)
+            return [f"scored and timed in eager mode; {self.failure}"]
+        return [] if self._batches else ["scored in eager mode: no one export takes all the data"]
 
     def times(self) -> list[ServedTimes]:
-        """Return each model's times, or none at all after a failure."""
-        if self._prefixes and not self.failure:
+        """Return each model's times, or none after a failure. Each keeps its best setting."""
+        times = []
+        if self._models and not self.failure:
             with self._noting_failure():
-                return served_times(self._prefixes, self._inputs)
-        return []
+                times = served_times(self._models, self.example)
+        for model, own in zip(self._models, times):
+            model.close()
+            model.onednn = best_setting(own)
+        return times
+
+    def _exported(self, model: nn.Layer, batches: Sequence[Batch]) -> Predictor:
+        flat, prefix = _FlatInputs(model, self.example), self._folder / str(len(self._models))
+        tensors, others = _leaves(flat.example)
+        shapes = [list(tensor.shape) for tensor in tensors]
+        for batch in batches:
+            own, settings = _leaves(arguments_of(batch.inputs))
+            if settings != others or [t.ndim for t in own] != list(map(len, shapes)):
+                raise ValueError("the batches differ in more than their sizes")
+            shapes = [
+                [n if n == m else -1 for n, m in zip(s, t.shape)] for s, t in zip(shapes, own)
+            ]
+        named = enumerate(zip(shapes, tensors))
+        export(flat, prefix, [[static.InputSpec(s, t.dtype, f"input_{i}") for i, (s, t) in named]])
+        return _FlatPredictor(program_file(prefix))
+
+    def _checked(self, exported: Predictor, model: nn.Layer) -> Predictor:
+        """Raise ValueError if tracing has fixed a size or a branch that differs in the data."""
+        if self._models:  # the first model has shown that, and int8 would round differently
+            return exported
+        ends = [end(self._batches, key=lambda batch: batch.size) for end in (min, max)]
+        found = Reference(model, ends, changed_values(0.1, 0.1)).compare(exported)
+        if found.is_reshaped or (found.loss or 0) > 0.5:
+            raise ValueError("the export gives other outputs")
+        return exported
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -58,18 +113,44 @@ class Exports:
             self.failure = f"not timed in the predictor: {cause}"
 
 
+def size_of(model: nn.Layer) -> int:
+    """Return the bytes of a model's tensors, as they are exported."""
+    if isinstance(model, Predictor):
+        return model.size
+    return sum(prod(tensor.shape) * tensor.element_size() for tensor in _paddle.tensors_of(model))
+
+
+def best_setting(seconds: ServedTimes) -> OneDnn:
+    """Return the fastest setting. In a near tie, no oneDNN starts sooner and needs less memory."""
+    best = min(seconds, key=seconds.__getitem__)
+    return OneDnn.OFF if seconds[OneDnn.OFF] < 1.02 * seconds[best] else best
+
+
 def advice(seconds: ServedTimes, dense: float) -> Acceleration:
-    """Return the record of the faster setting, from the times by whether oneDNN is on."""
-    onednn = min(seconds, key=seconds.__getitem__)
-    if False in seconds and seconds[False] < 1.02 * seconds[onednn]:
-        onednn = False  # which starts sooner and needs less memory
-    setting = "enable_mkldnn" if onednn else "disable_mkldnn"
-    other = f"{1000 * seconds[not onednn]:.3g} ms" if len(seconds) > 1 else "a failure"
+    """Return the record of a model's best setting, given its times and the dense model's best."""
+    best = best_setting(seconds)
+    others = [time for setting, time in seconds.items() if setting != best]
+    other = f"{1000 * min(others):.3g} ms" if others else "a failure"
     return Acceleration(
-        onednn=onednn,
-        serving=f"serve with config.{setting}(): {1000 * seconds[onednn]:.3g} ms in the predictor, "
-        f"against {other} {'without' if onednn else 'with'} oneDNN and {1000 * dense:.3g} ms dense",
+        onednn=bool(best),
+        serving=f"serve with {_SETTINGS[best]}: {1000 * seconds[best]:.3g} ms in the predictor, "
+        f"against {other} {'without' if best else 'with'} oneDNN and {1000 * dense:.3g} ms dense",
     )
+
+
+def _leaves(arguments: tuple[Any, Any]) -> tuple[list[Any], list[str]]:
+    """Return the tensors or arrays in a call's arguments, and all else in them as text."""
+    leaves = paddle.utils.flatten(arguments)
+    others = [repr(leaf) for leaf in leaves if not is_tensor_or_array(leaf)]
+    return list(filter(is_tensor_or_array, leaves)), [*sorted(arguments[1]), *others]
+
+
+class _FlatPredictor(Predictor):
+    """The export of a `_FlatInputs`, which is called as the model inside that was."""
+
+    def feed_for(self, example: Any) -> dict[str, Array]:
+        tensors, _ = _leaves(arguments_of(example))
+        return super().feed_for({f"input_{index}": each for index, each in enumerate(tensors)})
 
 
 class _FlatInputs(nn.Layer):
@@ -78,10 +159,6 @@ class _FlatInputs(nn.Layer):
     def __init__(self, model: nn.Layer, example: Any) -> None:
         super().__init__()
         self.model, self.example = model, arguments_of(as_tensors(example, model))
-        self.names = [f"input_{index}" for index in range(len(self.tensors()))]
-
-    def tensors(self) -> list[paddle.Tensor]:
-        return list(filter(_paddle.is_eager, paddle.utils.flatten(self.example)))
 
     def forward(self, inputs: list[Any]) -> list[Any]:
         args, kwargs = self._filled_with(inputs)
@@ -96,4 +173,4 @@ class _FlatInputs(nn.Layer):
 
     @paddle.jit.not_to_static
     def _values_in(self, outputs: Any) -> list[Any]:
-        return list(filter(is_value, paddle.utils.flatten(outputs)))
+        return list(tensors_in(outputs, is_value))

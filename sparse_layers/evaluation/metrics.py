@@ -1,13 +1,10 @@
-"""How far one model's outputs are from another's. Every check and score uses these metrics."""
+"""How far one model's outputs are from another's, as numbers. `drops` counts lost answers."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import tee
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +12,12 @@ from paddle import nn
 
 from .._utils.arrays import Array
 from ..data.batches import Batch
+from ..data.padding import without_padding
 from .running import run
 
 RULED_OUT = -5000  # models rule out a logit by adding -10,000 or less
+_FEWEST_ROWS = 16  # from which a channel's variance is known
+_OUTLIER = 10  # times the median value
 
 
 @dataclass(frozen=True)
@@ -25,23 +25,15 @@ class Metric:
     """A loss between two models' outputs, which is 0 if they are equal. The worst output counts.
 
     Attributes:
-        name: What a score of one minus the loss is called, or else what the loss is.
-        losses: The loss of each unit, such as a sample, given a new and an old output of one shape.
-        digest: What is kept of one batch's outputs for `losses`.
-        pool: Makes one number of an output's losses on all batches.
-        skips_reshaped: Whether an output whose shape has changed is left out. If not, all its units
-            are lost.
-        counts_labels: Whether integer outputs count even if a float output could be measured.
-        is_discrete: Whether each unit is simply kept or lost, so that few units say little.
+        loss: The loss between a new and an old output of one shape.
+        skips_reshaped: Whether an output whose shape has changed is left out, or counts as 1.
+        labels: When integer outputs count: "always", "never", or "alone", for when no float output
+            could be measured.
     """
 
-    name: str
-    losses: Callable[[Array, Array], Any]
-    digest: Callable[[list[Array]], list[Array]] = list
-    pool: Callable[[Array], Any] = np.mean
-    skips_reshaped: bool = False
-    counts_labels: bool = False
-    is_discrete: bool = False
+    loss: Callable[[Array, Array], Any]
+    skips_reshaped: bool = True
+    labels: str = "alone"
 
 
 class Difference(NamedTuple):
@@ -52,40 +44,32 @@ class Difference(NamedTuple):
 
 
 class Reference:
-    """A model's outputs on some batches, which other models are compared with by one metric.
+    """A model's `outputs` on some batches, which other models are compared with by one metric."""
 
-    Each model is a layer, or the prefix of an exported model.
+    def __init__(self, model: nn.Layer, batches: Sequence[Batch], metric: Metric) -> None:
+        self._batches, self._metric = batches, metric
+        self.outputs = list(self._real_outputs(model))
 
-    Attributes:
-        digests: What the metric keeps of the outputs, for each of `batches`.
-    """
-
-    def __init__(self, model: nn.Layer | Path, batches: Iterable[Batch], metric: Metric) -> None:
-        to_run, to_keep = tee(batches)  # so that `batches` may end when its time is up
-        self.digests = list(map(metric.digest, run(model, to_run)))
-        self.batches, self.metric = list(to_keep), metric
-
-    def compare(self, model: nn.Layer | Path) -> Difference:
+    def compare(self, model: nn.Layer) -> Difference:
         """Run `model` on the batches, and return how far its outputs are from the reference's."""
-        metric, is_reshaped = self.metric, False
-        losses: dict[tuple[int, bool], list[Array]] = defaultdict(list)
-        for outputs, expected in zip(run(model, self.batches), self.digests):
-            actual = metric.digest(outputs)
+        metric, is_reshaped = self._metric, False
+        floats, labels = list[float](), list[float]()
+        for actual, expected in zip(self._real_outputs(model), self.outputs):
             is_reshaped |= [new.shape for new in actual] != [old.shape for old in expected]
-            for index, (new, old) in enumerate(zip(actual, expected)):
-                if (found := self._losses(new, old)).size:
-                    losses[index, metric.counts_labels or _is_float(old)].append(found)
-        measured = [key for key in losses if key[1]] or list(losses)
-        pooled = (float(metric.pool(np.concatenate(losses[key]))) for key in measured)
-        worst = max((np.inf if np.isnan(loss) else loss for loss in pooled), default=None)
-        return Difference(worst, is_reshaped)
+            for new, old in zip(actual, expected):
+                losses = floats if _is_float(old) or metric.labels == "always" else labels
+                if new.shape == old.shape and old.size:
+                    losses.append(
+                        float(np.nan_to_num(metric.loss(new, old), nan=np.inf, posinf=np.inf))
+                    )
+                elif new.shape != old.shape and not metric.skips_reshaped:
+                    losses.append(1.0)
+        measured = floats or (labels if metric.labels == "alone" else [])
+        return Difference(max(measured, default=None), is_reshaped)
 
-    def _losses(self, new: Array, old: Array) -> Array:
-        if new.shape == old.shape:
-            return np.ravel(self.metric.losses(new, old) if old.size else [])
-        if self.metric.skips_reshaped:
-            return np.empty(0)
-        return np.ones(np.size(self.metric.losses(old, old)) if old.size else 1)
+    def _real_outputs(self, model: nn.Layer) -> Iterator[list[Array]]:
+        for batch, outputs in zip(self._batches, run(model, self._batches)):
+            yield [without_padding(output, batch.real) for output in outputs]
 
 
 def counted(expected: Array) -> Array:
@@ -104,36 +88,47 @@ def _in_double(output: Array) -> Array:
     return output.astype(np.promote_types(output.dtype, np.float64))
 
 
-def _cosine_distances(new: Array, old: Array) -> Array:
-    """Return 1 - cosine for each sample, or for the whole batch if a sample is a single number."""
-    rows = len(old) if old.ndim and old.size > len(old) else 1
-    counts = counted(old) if _is_float(old) else True
-    new, old = (np.where(counts, a, 0).reshape(rows, -1).astype(np.float64) for a in (new, old))
-    norms = np.linalg.norm(new, axis=1) * np.linalg.norm(old, axis=1)
-    with np.errstate(invalid="ignore"):
-        return 1 - np.where(norms == 0, (new == old).all(axis=1), (new * old).sum(axis=1) / norms)
+def channel_variances(rows: Array) -> Array:
+    """Return what each column's squared error is measured against: its variance, with a floor.
+
+    A probability or an activation that stays near zero may move by many times its own spread.
+    """
+    is_bounded = (rows.min(axis=0) >= 0) & (rows.max(axis=0) <= 1)
+    floors = np.where(is_bounded, 0.01, 1e-4 * np.square(rows.mean(axis=0)))
+    return np.asarray(np.maximum(rows.var(axis=0), floors))
 
 
-def _answers(outputs: list[Array]) -> list[Array]:
-    """Return the labels among the outputs, and the argmax of each that has a choice, or NaN."""
-    choices = [a for a in outputs if not _is_float(a) or (a.ndim and a.shape[-1] > 1)]
-    if outputs and not choices:
-        shapes = [list(array.shape) for array in outputs]
-        raise ValueError(f'outputs of shape {shapes} have no argmax; use metric="cosine"')
-    return [
-        np.where(np.isnan(a).any(axis=-1), np.nan, a.argmax(axis=-1)) if _is_float(a) else a
-        for a in choices
-    ]
+def relative_error(
+    new: Array, old: Array, axes: Sequence[int] = (1, -1), is_centred: bool = False
+) -> float:
+    """Return the change as a share of the old values; for labels, the share that changed.
 
+    That is the change's norm over theirs, or if it is larger, the root mean square over the
+    channels of each one's change as a share of its spread. So neither an offset nor a few large
+    channels can hide a change. With too few rows for that, it leaves out the outliers instead.
 
-def _relative_error(new: Array, old: Array, is_centred: bool = False) -> Any:
-    """Return the change as a share of the old output's norm; for labels, the share that changed."""
+    Args:
+        axes: Those that may hold the channels.
+        is_centred: Whether the norm leaves out the mean, which logits may share.
+    """
     if not _is_float(old):
-        return np.mean(new != old)
+        return float(np.mean(new != old))
     counts = counted(old)
-    new, old = _in_double(new[counts]), _in_double(old[counts])
-    centre = old.mean() if is_centred and old.size > 1 else 0
-    return np.linalg.norm(new - old) / (np.linalg.norm(old - centre) or 1)
+    new, old = (np.where(counts, _in_double(side), 0) for side in (new, old))
+    with np.errstate(invalid="ignore", over="ignore"):
+        squares = np.square(np.abs(new - old))
+    centre = old[counts].mean() if is_centred and counts.sum() > 1 else 0
+    errors = [squares.sum() / (np.square(np.abs(old - centre))[counts].sum() or 1)]
+    for axis in axes if old.ndim > 1 and old.dtype.kind == "f" else ():
+        rows, changes = (
+            np.moveaxis(a, axis, -1).reshape(-1, old.shape[axis]) for a in (old, squares)
+        )
+        if len(rows) >= _FEWEST_ROWS:
+            errors.append(np.mean(changes.mean(axis=0) / channel_variances(rows)))
+    if len(errors) == 1 and np.abs(old).max() > 1:
+        is_usual = (old != 0) & (np.abs(old) <= _OUTLIER * np.median(np.abs(old[old != 0])))
+        errors.append(squares[is_usual].sum() / np.square(np.abs(old[is_usual])).sum())
+    return float(np.sqrt(np.max(errors)))
 
 
 def changed_values(of_value: float, of_largest: float) -> Metric:
@@ -146,19 +141,9 @@ def changed_values(of_value: float, of_largest: float) -> Metric:
         largest = np.abs(_in_double(old[np.isfinite(old)])).max(initial=0)
         return 1 - np.isclose(new, old, of_value, of_largest * largest, equal_nan=True).mean()
 
-    return Metric("changed values", share, pool=np.max, counts_labels=True)
+    return Metric(share, skips_reshaped=False, labels="always")
 
 
-def floats_only(outputs: list[Array]) -> list[Array]:
-    return list(filter(_is_float, outputs))
-
-
-# Rounding can flip a threshold, and with it a shape, so these two leave such an output out.
-RELATIVE_ERROR = Metric("relative error", _relative_error, pool=np.max, skips_reshaped=True)
-# Without the mean, which would hide the change in logits that share an offset.
-CENTRED_ERROR = replace(RELATIVE_ERROR, losses=partial(_relative_error, is_centred=True))
-# The metrics that users name, in `compress` and on the command line.
-METRICS = {
-    "cosine": Metric("cosine", _cosine_distances),
-    "argmax": Metric("agreement", np.not_equal, _answers, counts_labels=True, is_discrete=True),
-}
+# Rounding can flip a threshold, and with it a shape, so these leave such an output out.
+RELATIVE_ERROR = Metric(relative_error)
+CENTRED_ERROR = Metric(partial(relative_error, is_centred=True))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sized
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import paddle
@@ -15,25 +13,20 @@ from .._utils.tensors import to_array
 from ..data.batches import Batch
 from ..data.examples import arguments_of, as_tensors, describe, tensors_in
 from ..data.padding import without_padding
-from .predictors import Predictor
 
 
-def run(model: nn.Layer | Path, batches: Iterable[Batch]) -> Iterator[list[Array]]:
-    """Yield the outputs on each batch as arrays, without the rows of padding tokens.
+def run(model: nn.Layer, batches: Iterable[Batch]) -> Iterator[list[Array]]:
+    """Yield the outputs on each batch as arrays, from a layer or an exported model's `Predictor`.
 
     Paddle's random number state is restored after each batch, so that two runs can be compared.
-
-    Args:
-        model: A layer, or the prefix of an exported model, which runs in Paddle's predictor.
     """
-    forward = Predictor(model).outputs if isinstance(model, Path) else partial(call, model)
     for batch in batches:
         state = paddle.get_rng_state()
         try:
-            outputs = forward(batch.inputs)
+            outputs = call(model, batch.inputs)
         finally:
             paddle.set_rng_state(state)
-        yield [to_array(without_padding(tensor, batch.real)) for tensor in tensors_in(outputs)]
+        yield list(map(to_array, tensors_in(outputs)))
 
 
 def outputs_of(model: nn.Layer, batch: Batch, with_gradients: bool = False) -> list[Tensor]:

@@ -24,7 +24,7 @@ _DECLARATIONS = ("feed", "fetch", "parameter")
 def parse_graph(file: Path) -> Graph:
     """Return the graph and the tensors of any saved program, as plain data that cannot run.
 
-    No code of Paddle's reads the files. The graph has no inputs, and its values have no shapes.
+    No code of Paddle's reads the files. The values between its operators have no shapes.
 
     Raises:
         FileNotFoundError: If the weights are missing.
@@ -102,7 +102,7 @@ def _declared(operators: Iterable[Operator], known: Mapping[Hashable, Stored]) -
     for op in by_kind["parameter"]:
         key, shape = op.outputs[0].key, op.outputs[0].shape
         stored[key] = stored.get(key, Stored(str(key), shape))._replace(**op.attributes)
-    typed = ((op.outputs[0], op.attributes["dtype"]) for op in feeds if "dtype" in op.attributes)
+    typed = ((op.outputs[0], op.attributes["dtype"]) for op in feeds)
     inputs = [Input(str(value.key), value.shape, dtype) for value, dtype in typed]
     outputs = [op.operands()[0] for op in fetches]
     names = [str(op.attributes.get("name") or value.key) for op, value in zip(fetches, outputs)]

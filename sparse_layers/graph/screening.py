@@ -24,12 +24,21 @@ _QUANTISING = re.compile(r"quant(?!ile)|weight_only|int8|fp8|moving_average_abs_
 _OURS = "sparse_layers_"
 
 
+def check_safe(file: Path, graph: Graph) -> None:
+    """Raise ValueError for operators that must not run, in a loaded model or in a predictor."""
+    if unsafe := {op.kind for op in graph.operators if _UNSAFE.fullmatch(op.kind)}:
+        raise refusal(file, unsafe, "run code from the file, or use files or the network")
+
+
+def needs_kernels(graph: Graph) -> bool:
+    return any(op.kind.startswith(_OURS) for op in graph.operators)
+
+
 def check_operators(file: Path, graph: Graph) -> None:
     """Raise ValueError for operators that must not reach Paddle's own parser."""
     kinds = {operator.kind for operator in graph.operators}
-    if unsafe := set(filter(_UNSAFE.fullmatch, kinds)):
-        raise refusal(file, unsafe, "run code from the file, or use files or the network")
-    if any(kind.startswith(_OURS) for kind in kinds):
+    check_safe(file, graph)
+    if needs_kernels(graph):
         raise ValueError(f'"{file}" is accelerated already; load the model that it was made from')
     # Some of PaddleSlim's and oneDNN's int8 models mark ordinary operators instead.
     marked = {op.kind for op in graph.operators if _is_marked_int8(op)}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from paddle import nn
+import paddle
+from paddle import Tensor, nn
 
 from .._paddle.recurrent import FUSED_RECURRENT
 
@@ -30,3 +31,19 @@ def ready_for_backward(model: nn.Layer) -> Iterator[None]:
             stack.callback(setattr, parameter, "stop_gradient", parameter.stop_gradient)
             parameter.stop_gradient = id(parameter) not in needed
         yield
+
+
+def gradients_at(
+    calls: Sequence[tuple[nn.Layer, Tensor]],
+    ends: Sequence[Tensor],
+    model: nn.Layer,
+    directions: Sequence[Tensor] | None = None,
+) -> list[tuple[nn.Layer, Tensor]]:
+    """Return the gradient of `ends` at each of these layers' outputs that they depend on."""
+    if not (ends and calls):
+        return []
+    # A fused recurrent layer fails unless its weights' gradients are asked for too.
+    trainable = [own for own in model.parameters() if not own.stop_gradient]
+    starts = [*(output for _, output in calls), *trainable]
+    found = paddle.grad(ends, starts, directions, allow_unused=True)
+    return [(layer, g.detach()) for (layer, _), g in zip(calls, found) if g is not None]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Union
 
@@ -44,6 +44,7 @@ class Plan:
         unprunable: The weights in `dense` that the user did ask to prune.
         existing: The weights in `groups` whose masks are the zeros that they already have.
         forced: The weights that the user picked by `force`.
+        selections: The weights of each of the user's selectors and patterns.
     """
 
     groups: list[tuple[Pattern, list[Weight]]] = field(default_factory=list)
@@ -51,21 +52,23 @@ class Plan:
     unprunable: list[Weight] = field(default_factory=list)
     existing: set[Weight] = field(default_factory=set)
     forced: set[Weight] = field(default_factory=set)
+    selections: list[set[Weight]] = field(default_factory=list)
 
     def weights(self) -> list[Weight]:
         """Return the weights of all groups, in order."""
         return [weight for _, group in self.groups for weight in group]
 
-    def spare_frozen(self, selections: list[set[Weight]]) -> None:
-        """Leave dense the frozen weights that each of their `selections` mixes with trainable ones.
+    def spare_frozen(self) -> None:
+        """Frozen weights among trainable ones are a teacher's, or cannot recover from pruning."""
+        self.spare(filter(Weight.is_frozen, self.weights()), "frozen among trainable weights")
 
-        Such weights are a teacher's, or cannot recover from pruning.
-        """
+    def spare(self, weights: Iterable[Weight], reason: str) -> None:
+        """Leave these weights dense, unless they are forced, or a selection holds no other."""
         planned = set(self.weights())
-        frozen = {weight for weight in planned if weight.is_frozen()}
-        meant = self.forced.union(self.existing, *(s for s in selections if s & planned <= frozen))
-        spared = {weight for weight in frozen - meant if not weight.binding}
-        self.dense |= dict.fromkeys(spared, "frozen among trainable weights; force= prunes it")
+        risky = planned.intersection(weights)
+        picked = (selection for selection in self.selections if selection & planned <= risky)
+        spared = {w for w in risky - self.forced.union(self.existing, *picked) if not w.binding}
+        self.dense |= dict.fromkeys(spared, f"{reason}; force= prunes it")
         self.unprunable += [weight for weight in self.weights() if weight in spared]
         groups = (
             (pattern, [w for w in group if w not in spared]) for pattern, group in self.groups
@@ -79,12 +82,8 @@ def make_plan(
     include: Selectors | None,
     exclude: Selectors,
     force: Selectors,
-    spare_frozen: bool = False,
 ) -> Plan:
-    """Resolve the pattern and selector arguments of `sparsify` into a `Plan`.
-
-    With `spare_frozen`, frozen weights stay dense unless a selector picks no trainable one.
-    """
+    """Resolve the pattern and selector arguments of `sparsify` into a `Plan`."""
     weights = list_weights(named_layers)
     everything, select = set(weights), Selection(named_layers, weights).select
     if isinstance(patterns, Mapping):
@@ -105,9 +104,7 @@ def make_plan(
 
     skipped = dict.fromkeys(everything - included, "not in include")
     plan = plan_for(weights, rules, skipped | dict.fromkeys(excluded, "excluded"), forced)
-    plan.forced = forced
-    if spare_frozen:
-        plan.spare_frozen([*picks, *(matched for matched, _ in rules)])
+    plan.forced, plan.selections = forced, [*picks, *(matched for matched, _ in rules)]
     return plan
 
 

@@ -147,8 +147,8 @@ def _reference_for(model: nn.Layer, example: Any, dtype: Any) -> Reference:
     # Under TF32, a sum in another order would differ by more than the check allows.
     with inference_copy(model) as copied, _paddle.without_tf32():
         reference = Reference(copied, [Batch(example)], metric)
-    check_has_outputs(reference.digests[0])
-    if any(np.isnan(output).any() for output in reference.digests[0]):
+    check_has_outputs(reference.outputs[0])
+    if any(np.isnan(output).any() for output in reference.outputs[0]):
         raise ValueError("the model gives NaN on the example, so its outputs cannot be checked")
     return reference
 

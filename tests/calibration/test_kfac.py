@@ -129,6 +129,13 @@ def test_a_batch_that_the_model_fails_on_is_an_error_and_no_warning():
         with_factors(lambda model, h: model.first(h), [DATA[0], DATA[1][:, :5]])
 
 
-def test_pruning_a_tiny_head_warns():
-    with pytest.warns(sl.SparsityWarning, match='(?s)keeps it dense.*"1"'):
-        pruned(nn.Sequential(nn.Linear(32, 16), nn.Linear(16, 1)), "kfac", include="*")
+@pytest.mark.parametrize(
+    ("method", "options", "is_pruned"),
+    [("kfac", {}, False), ("kfac", {"force": "1"}, True), ("admm", {}, True)],
+)
+def test_a_small_output_layer_stays_dense_unless_forced(method, options, is_pruned):
+    model = nn.Sequential(nn.Linear(32, 16), nn.Linear(16, 1))
+
+    sl.sparsify(model, method=method, data=DATA, **options)
+
+    assert [bool((layer.weight == 0).any()) for layer in model] == [True, is_pruned]

@@ -16,7 +16,7 @@ from paddle.static import InputSpec
 from program_helpers import exported
 
 from sparse_layers._utils.interrupts import uninterrupted
-from sparse_layers.cli import build_kernels, main
+from sparse_layers.cli import build_kernels, main, prune
 from sparse_layers.deploy.kernels import building, profile, tuning
 from sparse_layers.evaluation import predictors
 
@@ -66,7 +66,7 @@ def test_inspect_checks_its_plot_before_it_reads(inspect):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
 def test_a_signal_while_writing_leaves_nothing(folder, monkeypatch, number):
     before, handler = set(folder.rglob("*")), signal.getsignal(number)
-    monkeypatch.setattr(predictors.Predictor, "outputs", lambda *_: signal.raise_signal(number))
+    monkeypatch.setattr(prune, "_losses", lambda *_: signal.raise_signal(number))
 
     code = main(["prune", "source", "new/target", "--data", "x.npy"])
 
@@ -150,7 +150,7 @@ def test_a_signal_during_the_timing_ends_its_process(folder, monkeypatch):
     monkeypatch.setattr(tuning, "_MIN_WORK", 0)
     monkeypatch.setattr(profile, "speedup", lambda *_: 2.0)
 
-    assert main(["prune", "source", "target", "--accelerate", "float32"]) == 129
+    assert main(["prune", "source", "target", "--accelerate", "float32", "--unchecked"]) == 129
 
     assert has_ended(Path("pid").read_text())
     assert (os.listdir("tmp"), Path("target").exists()) == ([], False)

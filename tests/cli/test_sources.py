@@ -71,7 +71,7 @@ def test_an_old_layout_opens_and_its_target_has_that_layout(inspect, tmp_path, p
     for name in filter(None, (".", program, weights)):
         assert_same(called(sl.load_program(source / name), [x]), called(model, [x]))
         assert len(inspect(source / name)[1]["weights"]) == 2
-    assert main(["prune", str(source), str(target)]) == 0
+    assert main(["prune", str(source), str(target), "--unchecked"]) == 0
 
     names = set(os.listdir(target))
     if weights:

@@ -13,10 +13,14 @@ from program_helpers import exported, served
 
 import sparse_layers as sl
 from sparse_layers.cli import main
-from sparse_layers.compression import search, verification
+from sparse_layers.compression import scoring, search, verification
 from sparse_layers.deploy.kernels.profile import Profile
+from sparse_layers.deploy.serving import Exports
+from sparse_layers.evaluation.drops import Judge
+from sparse_layers.evaluation.predictors import Predictor
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::sparse_layers.SparsityWarning")]
+SERVED_TIMES = Exports.times
 DATA, FRESH = correlated(16, rows=64), np.concatenate(correlated(16, rows=64, seed=1))
 
 
@@ -33,6 +37,7 @@ def _time_follows_density(monkeypatch, kernels_win):
 
     monkeypatch.setattr(Profile, "times", layer_times)
     monkeypatch.setattr(verification, "_eager_seconds", model_time)
+    monkeypatch.setattr(Exports, "times", lambda self: [])
     monkeypatch.setattr(search, "_MOST_EPOCHS", 1)
     monkeypatch.setattr(search, "_MOST_TRIALS", 4)
 
@@ -56,15 +61,16 @@ def test_the_result_is_sparse_and_holds_on_new_data(metric, measure, drop, preci
     result = sl.compress(model, iter(DATA), metric=metric, max_drop=drop, precision=precision)
 
     assert snapshot(model) == before
-    assert result.best.score >= 1 - drop
+    assert 1 - result.best.score < result.best.bound <= drop
     assert result.best.seconds == min(c.seconds for c in result.candidates if c.holds)
-    assert 0.3 < result.best.sparsity == pytest.approx(zeros_in(result.model))
+    assert 0.3 < result.best.sparsity == pytest.approx(zeros_in(result.model[:4]))
+    assert result.model[4].weight.numpy().all()
     assert precision in {layer.precision for layer in sl.report(result.fast).layers}
     sl.export(result.fast, tmp_path / "fast", [InputSpec([None, 32], name="x")])
     for outputs in (served(tmp_path, {"x": FRESH})[0], run(result.model, FRESH)):
-        assert measure(outputs, run(model, FRESH)) > 1 - 1.5 * drop
+        assert measure(outputs, run(model, FRESH)) > 1 - drop
     train(result.model, sl.decorate(momentum(result.model)), 1, paddle.to_tensor(DATA[0]))
-    assert zeros_in(result.model) == pytest.approx(result.best.sparsity)
+    assert zeros_in(result.model[:4]) == pytest.approx(result.best.sparsity)
 
 
 def test_a_metric_function_judges_the_accelerated_model_itself(tmp_path):
@@ -135,23 +141,84 @@ def test_a_model_without_a_backward_pass_keeps_what_has_held(monkeypatch):
 
 def test_with_no_time_it_returns_dense_int8():
     with pytest.warns(sl.SparsityWarning, match="the time ran out"):
-        result = sl.compress(mlp(), DATA, minutes=1e-9)
+        result = sl.compress(mlp(), DATA, metric="cosine", minutes=1e-9)
 
     assert [candidate.name for candidate in result.candidates] == ["dense", "dense int8"]
     assert result.best.name == "dense int8"
 
 
-def test_too_few_predictions_for_the_drop_are_a_warning():
-    with pytest.warns(sl.SparsityWarning) as caught:
-        sl.compress(mlp(), correlated(4, rows=8), metric="argmax", minutes=1e-9)
+def test_too_little_data_is_refused_with_the_samples_that_are_needed():
+    with pytest.raises(ValueError, match=r"231 are needed.*at least 578 samples"):
+        sl.compress(mlp(), correlated(16, rows=8), metric="argmax")
 
-    assert "only 8 predictions" in str(caught[-1].message)
+
+def test_the_verdict_is_on_an_export_and_on_samples_that_shaped_no_trial(monkeypatch):
+    fitted, judged, drop, calibrate = set(), [], Judge.drop, search.calibrate
+
+    def spy_on_drop(self, model, batches, expected=None, later_samples=None):
+        judged.append((type(model), bool(later_samples), set(map(id, batches))))
+        return drop(self, model, batches, expected, later_samples)
+
+    def spy_on_calibrate(model, updates, solver, batches, *others):
+        fitted.update(map(id, batches))
+        return calibrate(model, updates, solver, batches, *others)
+
+    monkeypatch.setattr(Judge, "drop", spy_on_drop)
+    monkeypatch.setattr(search, "calibrate", spy_on_calibrate)
+
+    sl.compress(mlp(), DATA, metric="cosine")
+
+    kind, is_steering, verdict = judged[-1]
+    steering = set().union(*(batches for _, steers, batches in judged if steers))
+    assert (issubclass(kind, Predictor), is_steering) == (True, False)
+    assert sorted(map(len, (fitted, steering, verdict))) == [3, 6, 7]
+    assert len(fitted | steering | verdict) == len(DATA)
+
+
+def test_a_trial_that_fails_its_verdict_is_not_returned(monkeypatch):
+    def verdict(self, model, is_fitted):
+        return scoring.Score(0.9, 0.2) if is_fitted else scoring.Score(1, 0)
+
+    monkeypatch.setattr(scoring.TaskScorer, "verdict", verdict)
+
+    with pytest.warns(sl.SparsityWarning, match="not pruned"):
+        result = sl.compress(mlp(), DATA, metric="cosine")
+
+    assert result.best.name == "dense int8"
+    assert 0.9 in [candidate.score for candidate in result.candidates]
+
+
+def test_a_result_that_is_no_faster_is_no_gain(monkeypatch):
+    times = iter([1.0, *[0.97] * 9])
+    monkeypatch.setattr(verification, "_eager_seconds", lambda *_: next(times))
+
+    with pytest.warns(sl.SparsityWarning, match="clearly faster"):
+        result = sl.compress(mlp(), DATA, metric="cosine")
+
+    assert (result.best.name, result.candidates[1].holds) == ("dense", True)
+
+
+def test_data_that_misses_most_classes_prunes_only_if_told_to():
+    model, data = mlp(outputs=400), correlated(16, rows=64)
+    model[4].bias.set_value(np.where(np.arange(400) < 10, 0, -50).astype("float32"))
+
+    with pytest.warns(sl.SparsityWarning, match=r"of the 400 classes.*seen_classes_only"):
+        guarded = sl.compress(model, data, metric="argmax", max_drop=0.2)
+    told = sl.compress(model, data, metric="argmax", max_drop=0.2, seen_classes_only=True)
+
+    assert zeros_in(guarded.model) == 0 < zeros_in(told.model)
+
+
+def test_an_output_layer_is_pruned_if_it_is_picked_by_itself():
+    result = sl.compress(mlp(), DATA, metric="cosine", max_drop=0.1, include=["0", "4"])
+
+    assert zeros_in(result.model[4]) > 0
 
 
 def test_masks_that_the_model_had_are_kept():
     model = sl.sparsify(mlp(), "2:4", include="4")
 
-    result = sl.compress(model, DATA, exclude="4")
+    result = sl.compress(model, DATA, metric="cosine", exclude="4")
 
     assert np.array_equal(result.model[4].weight_mask.numpy(), model[4].weight_mask.numpy())
     assert sl.report(result.model).ok
@@ -176,9 +243,10 @@ def test_an_interruption_leaves_the_model_alone(failure):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metric": "accuracy"}, 'metric must be "cosine"'),
+        ({"metric": "accuracy"}, 'metric must be one of "auto"'),
         ({"metric": lambda model: float("nan")}, "no finite score"),
         ({"max_drop": 1}, "0.01 is for one point"),
+        ({"max_drop": 0}, "above 0"),
         ({"minutes": 0}, "minutes must be"),
         ({"precision": "int4"}, "precision must be"),
         ({"data": DATA[:2]}, "at least three batches"),
@@ -191,11 +259,11 @@ def test_mistakes_are_named(options, message):
 
 
 def test_the_command_writes_a_folder_and_times_it_in_the_predictor(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(verification, "_SHORTEST_SERVED", 0)
+    monkeypatch.setattr(Exports, "times", SERVED_TIMES)
     warnings.simplefilter("ignore", sl.SparsityWarning)  # by real times, any candidate may win
     source = exported(mlp(), [InputSpec([None, 32], name="x")], tmp_path / "source")
     np.save(tmp_path / "x.npy", np.concatenate(DATA[:4]))
-    flags = "--data", tmp_path / "x.npy", "--max-drop", "2%"
+    flags = "--data", tmp_path / "x.npy", "--max-drop", "2%", "--metric", "cosine"
 
     code = main(["compress", *map(str, [source, tmp_path / "target", *flags])])
 

@@ -13,15 +13,11 @@ from paddle.static import InputSpec
 import sparse_layers as sl
 from sparse_layers.data.batches import Batch, read_batches
 from sparse_layers.evaluation import metrics, timing
-from sparse_layers.evaluation.metrics import METRICS, Reference
-from sparse_layers.evaluation.running import run
+from sparse_layers.evaluation.metrics import Reference
+from sparse_layers.evaluation.predictors import Predictor
+from sparse_layers.graph.files import program_file
 
-ALL = [
-    *METRICS.values(),
-    metrics.RELATIVE_ERROR,
-    metrics.CENTRED_ERROR,
-    metrics.changed_values(0, 0),
-]
+ALL = [metrics.RELATIVE_ERROR, metrics.CENTRED_ERROR, metrics.changed_values(0, 0)]
 
 
 class Returning(nn.Layer):
@@ -36,7 +32,9 @@ class Returning(nn.Layer):
 
 
 def difference(metric, new, old):
-    return Reference(Returning(old), map(Batch, range(len(old))), metric).compare(Returning(new))
+    return Reference(Returning(old), list(map(Batch, range(len(old)))), metric).compare(
+        Returning(new)
+    )
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.integers(0, 99))
@@ -44,14 +42,12 @@ def test_each_metric_is_its_formula_on_the_worst_output(rows, seed):
     normal = np.random.default_rng(seed).normal
     old = [normal(3, 1, (count, 4)) for count in rows]
     new = [each + normal(size=each.shape) for each in old]
-    a, b, norm = np.concatenate(new), np.concatenate(old), np.linalg.norm
+    norm = np.linalg.norm
 
-    losses = [difference(m, list(zip(old, new)), list(zip(old, old))).loss for m in ALL[:4]]
+    losses = [difference(m, list(zip(old, new)), list(zip(old, old))).loss for m in ALL[:2]]
 
     assert losses == pytest.approx(
         [
-            1 - np.mean((a * b).sum(1) / norm(a, axis=1) / norm(b, axis=1)),
-            np.mean(a.argmax(1) != b.argmax(1)),
             max(norm(x - y) / norm(y) for x, y in zip(new, old)),
             max(norm(x - y) / norm(y - y.mean()) for x, y in zip(new, old)),
         ]
@@ -83,13 +79,25 @@ def test_logits_that_are_ruled_out_do_not_hide_a_change():
     assert found.loss == 0.6
 
 
+@pytest.mark.parametrize("rows", [2, 64])
+@pytest.mark.parametrize("large", [lambda x: 1000 * x, lambda x: x + 1000])
+def test_large_channels_do_not_hide_a_change_in_the_others(rows, large):
+    old = np.random.default_rng(0).normal(size=(rows, 16))
+    old[:, :4] = large(old[:, :4])
+    new = old * np.where(np.arange(16) < 4, 1, 0.5)
+
+    assert difference(metrics.RELATIVE_ERROR, [[new]], [[old]]).loss > 0.4
+
+
 def test_a_layer_and_its_export_give_the_real_tokens_alone(tmp_path):
     model, data = Text(), list(sentences(2, padding_id=0))
-    sl.export(model, tmp_path / "net", [InputSpec([None, 12], "int64")])
-    batches = read_batches(data, model, None)
+    specs = [InputSpec([None, 12], "int64", "ids")]
+    named = [{"ids": ids, "attention_mask": real} for ids, real in data]
+    sl.export(model, tmp_path / "net", specs)
 
-    for runnable in (model, tmp_path / "net"):
-        for (output,), (ids, real) in zip(run(runnable, batches), data):
+    for runnable in (model, Predictor(program_file(tmp_path / "net"))):
+        found = Reference(runnable, read_batches(named, model, None), metrics.RELATIVE_ERROR)
+        for (output,), (ids, real) in zip(found.outputs, data):
             expected = values(model(paddle.to_tensor(ids)))[real == 1]
             np.testing.assert_allclose(output, expected, atol=1e-5)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from paddle import nn
 
 from ...data.batches import Batch
-from ...evaluation.metrics import RELATIVE_ERROR, Difference, Reference, changed_values, floats_only
+from ...evaluation.metrics import RELATIVE_ERROR, Difference, Reference, changed_values
 from ...model.copies import inference_copy
 from ...model.weights import Weight
 from .plan import KernelPlan, plan_kernels
@@ -21,7 +21,7 @@ from .tuning import tuned
 DEFAULT_MAX_ERROR = 0.05
 _LARGEST_OUTPUT_ERROR = 0.15
 # Rounding can flip a label, or a threshold and with it a shape.
-_CHANGED = replace(changed_values(0.01, 0.001), digest=floats_only, skips_reshaped=True)
+_CHANGED = replace(changed_values(0.01, 0.001), skips_reshaped=True, labels="never")
 
 
 class Conversion(NamedTuple):

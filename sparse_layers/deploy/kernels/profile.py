@@ -15,8 +15,9 @@ import paddle
 from paddle import Tensor, nn
 
 from ... import _paddle
-from ...calibration.inputs import InputMoments, measure_inputs
+from ...calibration.inputs import InputMoments, channel_axis, measure_inputs
 from ...calibration.samples import groups_of
+from ...evaluation.metrics import relative_error
 from ...evaluation.running import call
 from ...evaluation.timing import best_times
 from ...model.copies import inference_copy
@@ -40,7 +41,7 @@ class LayerCosts:
         shapes: What each of the weight's layers ran on; empty if there is an `obstacle`.
         obstacle: Why no kernel can run the weight, however slowly.
         in_int8: The weight packed as int8, if that was asked for and is possible.
-        int8_error: The change that this makes to the layers' outputs, as a share of their norm.
+        int8_error: The change that this makes to the layers' outputs, by `relative_error`.
         int8_obstacle: Why the weight cannot be int8, whatever error is allowed.
     """
 
@@ -221,22 +222,23 @@ def _try_int8(model: nn.Layer, example: Any, weights: list[LayerCosts]) -> None:
             costs.in_int8 = layers.pack_int8(costs.layer, one_token, fitted_to)
         except ValueError as error:
             costs.int8_obstacle = str(error)
-    squares = {costs: np.zeros(2) for costs in weights if costs.in_int8 is not None}
-    by_layer = {layer: costs for costs in squares for layer in costs.shapes}
+    errors = {costs: list[float]() for costs in weights if costs.in_int8 is not None}
+    by_layer = {layer: costs for costs in errors for layer in costs.shapes}
 
     def compare(layer: nn.Layer, args: Any, kwargs: Any, forward: Callable[[], Any]) -> Any:
         costs, kernel, x = by_layer[layer], layers.kernel_for(layer), [*args, *kwargs.values()][0]
         output = forward()
-        change = kernel.run(x, costs.in_int8, layer.bias) - output
         # Without the bias, which is exact and would hide the error if it were large.
-        product = kernel.run(x, costs.in_int8, None) - change
-        squares[costs] += [float(t.astype("float64").square().sum()) for t in (change, product)]
+        rounded = kernel.run(x, costs.in_int8, None)
+        exact = (rounded - (kernel.run(x, costs.in_int8, layer.bias) - output)).numpy()
+        if exact.size:
+            error = relative_error(rounded.numpy(), exact, [channel_axis(layer)])
+            errors[costs].append(error if np.isfinite(exact).all() else inf)
         return output
 
     with intercepting(by_layer, compare):
         call(model, example)
-    for costs, (change, size) in squares.items():
-        if change + size < inf:
-            costs.int8_error = sqrt(change / (size or 1))
-        else:
+    for costs, by_call in errors.items():
+        costs.int8_error = sqrt(sum(error**2 for error in by_call) / max(1, len(by_call)))
+        if not costs.int8_error < inf:
             costs.int8_error, costs.int8_obstacle = inf, "its outputs on the example are not finite"

@@ -23,7 +23,7 @@ def network():
 def with_times(monkeypatch, times):
     """`times` has each plan's milliseconds without and with oneDNN."""
     seconds = [{False: off / 1000, True: on / 1000} for off, on in times]
-    monkeypatch.setattr(serving, "served_times", lambda prefixes, inputs: seconds[: len(prefixes)])
+    monkeypatch.setattr(serving, "served_times", lambda models, example: seconds[: len(models)])
 
 
 @pytest.mark.parametrize(
