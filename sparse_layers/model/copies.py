@@ -15,7 +15,7 @@ from .._utils.copying import deep_copy
 from .masking import check_before_shipping, remove_masks
 from .weights import WRAPPED, Weight, forget_reasons, list_layers, list_weights
 
-_running_a_copy = ContextVar("running_a_copy", default=False)
+_originals = ContextVar("originals", default=frozenset[int]())  # ids of the layers that are copied
 
 
 def unwrapped(model: nn.Layer) -> nn.Layer:
@@ -49,8 +49,9 @@ def inference_copy(model: nn.Layer, *, for_shipping: bool = False) -> Iterator[n
         for parameter in model.parameters()[:1]:
             if _paddle.has_values(parameter):
                 stack.enter_context(_paddle.on_device_of(parameter))
-        stack.callback(_running_a_copy.reset, _running_a_copy.set(True))
-        for layer in model.sublayers(include_self=True):
+        layers = model.sublayers(include_self=True)
+        stack.callback(_originals.reset, _originals.set(_originals.get().union(map(id, layers))))
+        for layer in layers:
             stack.callback(layer.register_forward_pre_hook(_refuse_call).remove)
         yield plain
 
@@ -64,8 +65,11 @@ def matching_weights(copy: nn.Layer, model: nn.Layer, weights: Iterable[Weight])
 
 @paddle.jit.not_to_static
 def _refuse_call(layer: nn.Layer, inputs: object) -> None:
-    """Raise if a copy has called this layer of the original. Other threads may still call it."""
-    if _running_a_copy.get():
+    """Raise if a copy has called this layer of the original. Other threads may still call it.
+
+    A second copy of the same layers takes this hook along, and may run.
+    """
+    if id(layer) in _originals.get():
         raise RuntimeError(
             f"a copy of the model called the original's {type(layer).__name__}, through a global "
             "variable or another object that was not copied; reach the layer through self"
