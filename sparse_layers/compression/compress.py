@@ -65,10 +65,11 @@ def compress(
         model: A float32 model on the CPU.
         data: Batches of real inputs without labels, as for `sparsify`, of every kind that you will
             serve. A classifier needs about 600 samples for `max_drop=0.01`, and gains from more.
-        metric: `"auto"` reads the task from the outputs. Or name it: `"classifier"`, `"tagger"`,
-            `"recogniser"`, `"segmenter"`, `"detector"`, `"map"`, `"embedding"` (or `"cosine"`) or
-            `"regression"`. `"argmax"` is plain agreement with the dense model. With labels, give a
-            function from a model to a score, where higher is better.
+        metric: `"auto"` reads the task from the outputs. Or name it: `"classifier"`,
+            `"multilabel"`, `"tagger"`, `"recogniser"`, `"segmenter"`, `"detector"`, `"map"`,
+            `"embedding"` (or `"cosine"`) or `"regression"`. `"argmax"` is plain agreement with the
+            dense model. With labels, give a function from a model to a score, where higher is
+            better.
         max_drop: The share of the task's units that may be lost, such as samples, lines or boxes.
             For a function, how far its score may fall.
         precision: `"int8"` with blocks of four zeros, or `"float32"` with unstructured zeros.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from math import log2, prod
@@ -121,11 +122,19 @@ def mixed(batches: Sequence[Batch]) -> list[Batch]:
 def dealt(batches: Sequence[Batch], turns: Sequence[int]) -> list[list[Batch]]:
     """Deal the batches out to numbered parts in these turns, so that each gets some of each group.
 
-    Every part is `mixed`.
+    A group that is too small for every part goes to the part that has the first turn, unless there
+    are many such. Every part is `mixed`.
     """
     ordered = sorted(shuffled(batches), key=lambda batch: batch.groups)
-    owners = list(zip(ordered, cycle(turns)))
-    return [mixed([b for b, turn in owners if turn == part]) for part in sorted(set(turns))]
+    owners = [turn for _, turn in zip(ordered, cycle(turns))]
+    sizes = Counter(group for b in ordered for group in b.groups * b.samples)
+    seen = {group for b, turn in zip(ordered, owners) if turn == turns[0] for group in b.groups}
+    lacking = {g: i for i, b in enumerate(ordered) for g in b.groups if g not in seen}
+    for group in sorted(lacking, key=lambda group: -sizes[group])[: len(ordered) // 10]:
+        if sizes[group] > 1:
+            owners[lacking[group]] = turns[0]
+    parts = ([b for b, turn in zip(ordered, owners) if turn == part] for part in sorted(set(turns)))
+    return list(map(mixed, parts))
 
 
 def count_samples(batches: Sequence[Batch]) -> int:

@@ -13,11 +13,12 @@ from paddle import nn
 
 from .._utils import files
 from .._utils.tables import format_table, html_table, printable, with_prefix
-from ..data.batches import read_batches
+from ..data.batches import Batch, read_batches
+from ..data.examples import describe
 from ..data.padding import TokenMask
 from ..evaluation.drops import Judge
 from ..evaluation.predictors import Predictor
-from ..evaluation.running import call
+from ..evaluation.running import call, run
 from ..evaluation.tasks.reading import metric_name
 from ..evaluation.timing import best_times
 from ..graph.files import find_program
@@ -106,8 +107,7 @@ def compare(
         batches = read_batches(data, models[0], token_mask)
         example = batches[0].inputs if example is None else example
         judge = Judge(metric, models[0], batches)
-        for model in models:
-            call(model, example)
+        _check_alike(judge, models[0], models[1], Batch(example))
         exports = serving.Exports(stack.enter_context(files.scratch_folder()), example, batches)
         dense, other = map(exports.add, models)
         times = exports.times()
@@ -123,6 +123,24 @@ def compare(
     return Comparison(
         drop.estimate, drop.bound, drop.task.name, drop.by_group, (old, new), sizes, lines
     )
+
+
+def _check_alike(judge: Judge, reference: nn.Layer, candidate: nn.Layer, example: Batch) -> None:
+    """Raise unless the candidate takes the reference's inputs, and scores as many classes."""
+    (old,) = run(reference, [example])
+    try:
+        (new,) = run(candidate, [example])
+    except ValueError as error:
+        raise ValueError(
+            f"the candidate failed on {describe(example.inputs)}, which the reference takes; both "
+            f"need the same inputs.\n{error.__cause__}"
+        ) from error
+    for task in (task for task in judge.tasks if task.classes and task.outputs[0] < len(new)):
+        shapes = [list(side[task.outputs[0]].shape) for side in (old, new)]
+        if len(shapes[0]) != len(shapes[1]) or shapes[0][task.axis] != shapes[1][task.axis]:
+            raise ValueError(
+                f"the reference gives scores of shape {shapes[0]}, and the candidate {shapes[1]}"
+            )
 
 
 def _model_of(given: nn.Layer | files.PathLike, stack: ExitStack) -> nn.Layer:

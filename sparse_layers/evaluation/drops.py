@@ -22,7 +22,7 @@ Answers = list[list[Any]]  # on one batch: for each task, each sample's answer
 _Z = 1.2816  # the 90% quantile of the normal distribution
 _NONE_SEEN = 2.31  # events that are still likely, at 90%, if none was seen
 _FEWEST_READ, _READ_SAMPLES, _READ_VALUES = 8, 128, 2**24  # from which the task is read
-_FEWEST_IN_GROUP, _BOUNDED_GROUP = 3, 1000  # samples
+_FEWEST_IN_GROUP, _BOUNDED_GROUP = 2, 1000  # samples
 _BLIND = 0.01
 
 
@@ -31,8 +31,10 @@ class Drop(NamedTuple):
 
     Attributes:
         estimate: The share of the task's units that should be lost.
-        bound: A one-sided 90% upper bound on that share.
-        group: The data file or input size that the estimate is of; None for all the data.
+        bound: What `max_drop` is held against: the largest of the one-sided 90% upper bounds for
+            all the data and for each large group, and of the estimates for the small groups.
+        overall: The estimate and the bound for all the data.
+        group: The data file or input size that fares worse than that, if any.
         by_group: The estimate for each of those, if there are several.
     """
 
@@ -40,15 +42,19 @@ class Drop(NamedTuple):
     bound: float
     task: Task
     samples: int
+    overall: tuple[float, float]
     group: str | None
     by_group: dict[str, float]
 
     def __str__(self) -> str:
-        where = f", on {self.group}" if self.group else ""
-        return (
-            f"the drop is {self.estimate:.2%} of {self.task.unit}{where}, and at most "
-            f"{self.bound:.2%} with 90% confidence ({self.samples} samples)"
+        estimate, bound = self.overall
+        text = (
+            f"the drop is {estimate:.2%} of {self.task.unit}, and at most {bound:.2%} with 90% "
+            f"confidence ({self.samples} samples)"
         )
+        if self.group:
+            text += f"; on {self.group} it is {self.by_group[self.group]:.2%}"
+        return text + (f", so the verdict takes {self.bound:.2%}" if self.bound > bound else "")
 
 
 class Judge:
@@ -76,7 +82,7 @@ class Judge:
                 break
         batches = batches[: len(outputs)]
         self.tasks = tasks_for(metric, batches, outputs)
-        self.units_per_sample = inf
+        self._outputs, self.units_per_sample = len(outputs[0]), inf
         for index, task in enumerate(self.tasks):
             answers = [a for o, b in zip(outputs, batches) for a in task.answers(o, b.real)]
             lost, units = _table([task.lost(*pair) for pair in zip(answers[1:] + answers, answers)])
@@ -93,7 +99,10 @@ class Judge:
 
     def __str__(self) -> str:
         """Say how the outputs are read."""
-        return "the outputs are read as " + " and ".join(dict.fromkeys(map(str, self.tasks)))
+        text = "the outputs are read as " + " and ".join(dict.fromkeys(map(str, self.tasks)))
+        read = {index for task in self.tasks for index in task.outputs}
+        rest = [index for index in range(self._outputs) if index not in read]
+        return text + (f", without the outputs at {rest}" if rest else "")
 
     def samples_needed(self, max_drop: float) -> float:
         """Return the fewest samples whose bound can be within `max_drop`, if nothing is lost."""
@@ -172,8 +181,8 @@ def _drop_of(
 ) -> Drop:
     lost, units = _table(counts)
     event = scale * task.is_counted
-    worst, bound, name = _estimate(lost, units), upper_bound(lost, units, event), None
-    by_group = {}
+    worst, bound = overall = _estimate(lost, units), min(upper_bound(lost, units, event), 1)
+    name, by_group = None, {}
     for group, members in groups.items():
         if not _FEWEST_IN_GROUP <= len(members) < len(lost):
             continue
@@ -186,7 +195,7 @@ def _drop_of(
             estimate = _estimate(own, had)
         if estimate > worst:
             worst, name = estimate, group
-    return Drop(worst, max(min(bound, 1), worst), task, samples, name, by_group)
+    return Drop(worst, max(min(bound, 1), worst), task, samples, overall, name, by_group)
 
 
 def _table(counts: Sequence[tuple[Any, Any]]) -> tuple[Array, Array]:
@@ -204,7 +213,7 @@ def _shares(counts: Array, units: Array) -> Array:
 
 
 def _estimate(lost: Array, units: Array) -> float:
-    return float(_shares(lost, units).sum())
+    return min(float(_shares(lost, units).sum()), 1)
 
 
 def upper_bound(lost: Array, units: Array, event: float = 1) -> float:
@@ -215,6 +224,8 @@ def upper_bound(lost: Array, units: Array, event: float = 1) -> float:
     tokens or pixels of one are lost together.
     """
     shares, count = _shares(lost, units), len(lost)
+    if count < 2 and not event:  # nothing shows how samples differ
+        return 1.0
     rates = lost.sum(axis=0) / np.maximum(units.sum(axis=0), 1)
     variance = np.square(shares - _shares(rates * units, units)).sum() * count / max(1, count - 1)
     unit = 1 / max(1, units.sum() / max(1, np.count_nonzero(units.sum(axis=0))))

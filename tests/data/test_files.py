@@ -156,3 +156,11 @@ def test_each_part_leads_with_every_file_and_shares_no_batch(counts):
     found = sorted(batch.inputs.item() for part in parts for batch in part)
     assert found == [batch.inputs.item() for batch in batches]
     assert [len({b.file for b in part[: len(counts)]}) for part in parts] == [len(counts)] * 3
+
+
+@pytest.mark.parametrize("others", range(20, 25))
+def test_a_file_of_one_batch_is_dealt_to_the_first_turn(others):
+    x = np.zeros((8, 4))
+    batches = [Batch(x, file="common.npy")] * others + [Batch(x, file="rare.npy")]
+
+    assert "rare.npy" in [batch.file for batch in dealt(batches, (2, 1, 2, 0, 0))[2]]

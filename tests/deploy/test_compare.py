@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from compression_helpers import correlated, mlp, run
 from helpers import snapshot
+from paddle import nn
 from paddle.static import InputSpec
 from program_helpers import exported
 
@@ -66,5 +67,10 @@ def test_the_command_fails_if_the_limit_is_broken(tmp_path, capsys, monkeypatch,
 
 
 def test_a_candidate_that_takes_other_inputs_is_named():
-    with pytest.raises(ValueError, match=r"failed on float32\[64, 32\]"):
+    with pytest.raises(ValueError, match=r"the candidate failed on float32\[64, 32\]"):
         sl.compare(mlp(), mlp(width=16), DATA)
+
+
+def test_a_candidate_with_other_classes_is_refused():
+    with pytest.raises(ValueError, match=r"shape \[64, 10\], and the candidate \[64, 5\]"):
+        sl.compare(nn.Linear(32, 10), nn.Linear(32, 5), DATA, metric="classifier")

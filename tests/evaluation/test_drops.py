@@ -84,6 +84,11 @@ def listed(rows):
         (softmax(logits(20, classes=90)), "recogniser", -1),
         (logits(16, 24, classes=6), "segmenter", -1),
         (np.moveaxis(logits(16, 24, classes=6), -1, 1), "segmenter", 1),
+        (logits(20, classes=9).swapaxes(1, 2) + np.arange(9)[:, None], "recogniser", 1),
+        (logits(20, classes=9) + np.arange(9), "recogniser", -1),
+        (6 * np.sign(normal(12)) + normal(12)[::-1], "multilabel", -1),
+        (0.5 + 0.49 * np.sign(normal(12)), "multilabel", -1),
+        (0.5 + 0.49 * np.sign(normal(1)), "classifier", -1),
         (squares(), "map", 1),
         (anchors(), "detector", -1),
         (anchors().swapaxes(1, 2), "detector", 1),
@@ -124,6 +129,74 @@ def test_a_near_tie_costs_little_and_argmax_counts_it_whole():
 
     assert drop_of(new, old).estimate == pytest.approx((0.05 + 0.88) / SAMPLES)
     assert drop_of(new, old, "argmax").estimate == pytest.approx(2 / SAMPLES)
+
+
+@pytest.mark.parametrize("temperature", [1, 2, 4])
+def test_the_estimate_follows_the_labels_even_if_the_model_is_never_sure(temperature):
+    draw = np.random.default_rng(0)
+    labels = draw.integers(10, size=20_000)
+    evidence = 4.5 * np.eye(10)[labels] + draw.normal(size=(20_000, 10))
+    old = 4.5 * evidence / temperature  # at 1, the true log-odds
+    new = evidence + draw.normal(size=evidence.shape)
+
+    found = drop_of(new, old)
+
+    lost = np.mean(old.argmax(1) == labels) - np.mean(new.argmax(1) == labels)
+    assert found.estimate == pytest.approx(lost, rel=0.1)
+
+
+def test_the_class_axis_of_a_sequence_follows_the_input():
+    old = 5 * normal(5, 40)
+    new = old + 99 * np.eye(5)[0, :, None]
+
+    class OnSignals(Giving):
+        def forward(self, x):
+            return super().forward(x[:, 0])
+
+    batches = [Batch(np.tile(np.arange(SAMPLES, dtype="float32")[:, None, None], (1, 8, 40)))]
+    found = Judge("tagger", OnSignals(old), batches).drop(OnSignals(new), batches)
+
+    assert found.estimate == pytest.approx(np.mean(old.argmax(1) != 0), abs=0.05)
+    assert "channels first" in str(found.task)
+
+
+def test_flags_are_lost_although_the_largest_stays():
+    old = 4 * normal(10)
+
+    assert drop_of(old - 4, old, "multilabel").estimate > 0.7
+
+
+def test_labels_and_masks_beside_the_main_output_count():
+    labels, sure = logits(classes=5).argmax(1), 0.5 + 0.49 * np.sign(normal())
+
+    assert drop_of((4 - labels, sure), (labels, sure)).estimate == np.mean(labels != 2)
+    assert drop_of((anchors(), -normal(50, 8)), (anchors(), normal(50, 8))).estimate == 1
+
+
+def test_outputs_that_a_named_task_leaves_out_are_listed():
+    model = Giving(logits(classes=5), normal(384) / 4)
+
+    assert "outputs at [1]" in str(Judge("classifier", model, [numbered(range(SAMPLES))]))
+
+
+@pytest.mark.parametrize(("mean", "spread"), [(0, 1), (1013, 1), (0.05, 0.01)])
+def test_regression_is_one_minus_r_squared_at_any_offset(mean, spread):
+    old = mean + spread * normal(2)
+    new = (old + old.mean(axis=0)) / 2
+
+    assert drop_of(new, old, "regression").estimate == pytest.approx(0.25, abs=1e-3)
+
+
+def test_a_single_plane_can_be_read_as_two_classes():
+    old, new = squares().round(), squares().round()
+    new[:, :, :12] = 0
+
+    ious = [((new == c) & (old == c)).sum() / ((new == c) | (old == c)).sum() for c in range(2)]
+    assert drop_of(new, old, "segmenter").estimate == pytest.approx(1 - np.mean(ious))
+
+
+def test_one_sample_bounds_nothing():
+    assert drop_of(normal(64)[:1], normal(64)[:1], "cosine").bound == 1
 
 
 def test_a_tagger_counts_real_tokens():
@@ -216,6 +289,8 @@ def test_a_file_or_size_is_not_hidden_by_the_rest(apart):
 
     assert found.bound >= found.estimate >= 5 / 20
     assert found.by_group[found.group] == pytest.approx(6 / 20)
+    assert f"at most {found.overall[1]:.2%} with 90%" in str(found)
+    assert found.overall[1] < 0.02
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ class Task:
         classes: How many classes there are, if the outputs show that.
         is_logits: Whether scores have yet to pass a softmax or a sigmoid.
         is_weighed: Whether a changed answer counts by `cost_of_change`. If not, it counts whole.
+        sharpness: What its logits are multiplied by first, if the model is never sure.
         is_time_major: Whether the samples lie along the second axis.
     """
 
@@ -38,6 +39,7 @@ class Task:
     classes: int | None = None
     is_logits: bool = False
     is_weighed: bool = False
+    sharpness: float = 1
     is_time_major: bool = False
 
     def answers(self, outputs: Sequence[Array], real: Array | None) -> list[Any]:
@@ -80,7 +82,8 @@ class Task:
 
     def __str__(self) -> str:
         plain = ", by plain agreement" if self.is_counted and not self.is_weighed else ""
-        return f"{self.name} ({self.unit}{plain})"
+        first = ", with the channels first" if self.axis == 1 else ""
+        return f"{self.name} ({self.unit}{plain}{first})"
 
 
 def cost_of_ratio(own: Any, other: Any) -> Any:
@@ -97,3 +100,12 @@ def softmax(logits: Array) -> Array:
     with np.errstate(invalid="ignore"):
         powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+def class_chances(scores: Array, is_logits: bool, sharpness: float = 1) -> Array:
+    """Return the classes' probabilities along the last axis. A single score is that of yes."""
+    if scores.shape[-1] == 1:
+        scores = np.concatenate([np.zeros_like(scores) if is_logits else 1 - scores, scores], -1)
+    if is_logits:
+        return softmax(sharpness * scores)
+    return scores if sharpness == 1 else softmax(sharpness * np.log(scores.clip(min=1e-30)))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ..._utils.arrays import Array
-from .base import Task, cost_of_ratio, sigmoid, softmax
+from .base import Task, class_chances, cost_of_ratio
 
 _NO_CLASS = -1  # where the scores hold NaN
 
@@ -43,11 +43,13 @@ class Classifier(Task):
             labels = np.reshape(sample, (-1, 1)).astype(np.int64)
             return Choices(labels, np.broadcast_to(1.0, labels.shape))
         scores = sample.reshape(-1, sample.shape[-1]).astype(np.promote_types(sample.dtype, "f4"))
+        chances = class_chances(scores, self.is_logits, self.sharpness)
+        scores = chances if scores.shape[1] == 1 else scores
         few = min(self.kept_choices, scores.shape[1])
         labels = np.argpartition(-scores, few - 1, axis=1)[:, :few]
         order = np.lexsort((labels, -np.take_along_axis(scores, labels, axis=1)))
         labels = np.take_along_axis(labels, order, axis=1).astype(np.int32)
-        chances = np.take_along_axis(softmax(scores) if self.is_logits else scores, labels, axis=1)
+        chances = np.take_along_axis(chances, labels, axis=1)
         labels[np.isnan(scores).any(axis=1)] = _NO_CLASS
         return Choices(labels, np.nan_to_num(chances))
 
@@ -140,13 +142,13 @@ class Recogniser(Classifier):
 
 @dataclass(frozen=True)
 class Flags(Task):
-    """A classifier whose outputs each say yes or no. It loses a sample if any of them changes."""
+    """Each output says yes or no by itself. It loses a sample if any of them changes."""
 
-    name: ClassVar[str] = "classifier"
+    name: ClassVar[str] = "multilabel"
     unit: ClassVar[str] = "samples"
 
     def answer(self, sample: Array) -> Array:
-        return np.ravel(sigmoid(sample) if self.is_logits else sample).astype(np.float64)
+        return class_chances(sample.reshape(-1, 1).astype(np.float64), self.is_logits)[:, 1]
 
     def lost(self, new: Array, old: Array) -> tuple[Any, Any]:
         if new.shape != old.shape or np.isnan(new).any():

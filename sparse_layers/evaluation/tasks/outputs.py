@@ -13,13 +13,14 @@ from ..._utils.arrays import Array
 from ...data.batches import Batch
 from ...data.examples import is_tensor_or_array, tensors_in
 from ..metrics import RULED_OUT, channel_variances
-from .base import Task, sigmoid, softmax
+from .base import Task, class_chances
 from .classes import Classifier, Flags, Recogniser, Segmenter, Tagger
 from .objects import ProbabilityMap
 from .values import Embedding, Regression
 
 _FEW_CLASSES, _MANY_CHANNELS = 16, 64
 _UNEVEN = 30  # times the spread of the narrower channels, from which on those are hidden
+_SURE = 0.999  # the probability that a model which has learnt its task gives most of its answers
 _MOST_VALUES = 2**22  # that are looked at
 
 
@@ -49,10 +50,23 @@ class Output:
         if is_fixed[0] != is_fixed[1]:
             return 1 if is_fixed[0] else -1
         if len(self.shape) == 3:
-            return 1 if self._has_tokens_along(2) and not self._has_tokens_along(1) else -1
+            return self._axis_of_sequences()
         _, first, *middle, last = self.shape
         is_last = 2 * last <= min(first, *middle) or first == middle[0] != last
         return -1 if is_last and first > 1 else 1
+
+    def _axis_of_sequences(self) -> int:
+        """Return the axis that is not time, if both have a fixed size."""
+        if self._has_tokens_along(1) or self._has_tokens_along(2):
+            return -1 if self._has_tokens_along(1) else 1
+        given = tensors_in(self._batches[0].inputs, is_tensor_or_array)
+        shapes = [each.shape for each in given if len(each.shape) == 3]
+        is_kept = [any(shape[axis] == self.shape[axis] for shape in shapes) for axis in (1, -1)]
+        if is_kept[0] != is_kept[1]:
+            return -1 if is_kept[0] else 1
+        # Classes differ in their mean score, and steps in time do not.
+        first, last = (_counted(self.rows_along(axis)).mean(axis=0).std() for axis in (1, -1))
+        return 1 if first > 4 * last and self.shape[1] > 1 else -1
 
     @cached_property
     def rows(self) -> Array:
@@ -70,7 +84,7 @@ class Output:
         if is_bounded(rows):
             is_sure = np.median(np.abs(2 * rows - 1)) > 0.5
             if len(self.shape) == 2:
-                return "classifier" if is_sure or width == 1 else "regression"
+                return "classifier" if width == 1 else "multilabel" if is_sure else "regression"
             return "map" if is_sure and not self._has_tokens_along(1) else "regression"
         if width == 1:
             return None
@@ -78,6 +92,8 @@ class Output:
             return "regression"
         if rows.min() >= 0:
             return "embedding" if width > _FEW_CLASSES else "regression"
+        if len(self.shape) == 2 and _are_logits_of_flags(rows):
+            return "multilabel"
         if len(self.shape) == 4 and width == 3 and not self._is_confident:
             return None  # such as a picture
         if width <= _FEW_CLASSES or (width <= _MANY_CHANNELS and self._is_confident):
@@ -102,14 +118,21 @@ class Output:
         axes, has_choice = len(self.shape) - self.is_float, self.has_argmax
         suits = {
             "classifier": axes == 1 or has_choice,
+            "multilabel": self.is_float and has_choice,
             "tagger": axes <= 2 and has_choice,
             "recogniser": axes == 2 and has_choice,
-            "segmenter": axes >= 2 and has_choice,
+            "segmenter": axes >= 3 - has_choice,
             "map": self.is_float and axes >= 2,
             "embedding": self.is_float and (has_choice or axes > 1),
             "regression": self.is_float,
         }
         return [name for name in suits if suits[name]]
+
+    @property
+    def is_per_sample(self) -> bool:
+        """Whether it has an entry for each sample, and is not the same for all."""
+        pairs = zip(self.arrays, self._batches)
+        return all(len(a) == batch.samples for a, batch in pairs) and np.ptp(self.rows, 0).any()
 
     @property
     def has_argmax(self) -> bool:
@@ -130,18 +153,14 @@ class Output:
         if name == "embedding":
             return Embedding((self.index,), **given)
         if name == "regression":
-            return Regression(
-                (self.index,), variances=channel_variances(self._counted_rows), **given
-            )
+            return Regression((self.index,), variances=_variances(self._counted_rows), **given)
         given["is_logits"] = self.is_float and not is_bounded(rows)
         if name == "map":
             return ProbabilityMap((self.index,), is_weighed=True, **given)
         given["classes"] = width if self.is_float and width > 1 else None
-        if self.is_float and name == "classifier" and (width == 1 or self._has_flags):
-            chances = sigmoid(rows) if given["is_logits"] else rows
-            return Flags(
-                (self.index,), is_weighed=np.median(np.abs(2 * chances - 1)) > 0.5, **given
-            )
+        if name == "multilabel" or (name == "classifier" and self.is_float and self._has_flags):
+            chances = class_chances(rows[..., None], given["is_logits"])
+            return Flags((self.index,), is_weighed=np.median(chances.max(axis=-1)) > 0.75, **given)
         # Scores that are never sure may lack a temperature, and then say nothing of accuracy.
         given["is_weighed"] = self.is_float and self._is_confident
         if name == "recogniser":
@@ -151,22 +170,33 @@ class Output:
             space = width - 1 if blank == 0 and width > _MANY_CHANNELS else None
             return Recogniser((self.index,), blank=blank, space=space, **given)
         kind = {"classifier": Classifier, "tagger": Tagger, "segmenter": Segmenter}[name]
-        return kind((self.index,), **given)
+        sharpness = self._sharpness() if given["is_weighed"] else 1
+        return kind((self.index,), sharpness=sharpness, **given)
+
+    def _sharpness(self) -> float:
+        """Return the least factor on the logits with which the model is sure of half its answers.
+
+        Label smoothing makes a model right more often than it says, so its near ties are not ties.
+        """
+        factor, is_logits = 1.0, not is_bounded(self.rows)
+        while np.median(class_chances(self.rows, is_logits, factor).max(axis=1)) < _SURE:
+            factor *= 1.1
+        return factor
 
     @property
     def _has_flags(self) -> bool:
-        return is_bounded(self.rows) and not _sum_to_one(self.rows)
+        return self.rows.shape[1] > 1 and is_bounded(self.rows) and not _sum_to_one(self.rows)
 
     @cached_property
     def _counted_rows(self) -> Array:
-        return np.where(np.isfinite(self.rows) & (self.rows > RULED_OUT), self.rows, 0)
+        return _counted(self.rows)
 
     @cached_property
     def _is_confident(self) -> bool:
         """Whether the likeliest class mostly lies nearer to certainty than to a blind guess."""
         if self._has_flags:
             return False
-        chances = self.rows if _sum_to_one(self.rows) else softmax(self.rows)
+        chances = class_chances(self.rows, is_logits=not is_bounded(self.rows))
         return bool(np.median(chances.max(axis=1)) > (1 + 1 / chances.shape[1]) / 2)
 
     @property
@@ -211,3 +241,24 @@ def _sum_to_one(rows: Array) -> bool:
 
 def _are_logarithms(rows: Array) -> bool:
     return bool(rows.max() <= 0) and _sum_to_one(np.exp(rows))
+
+
+def _are_logits_of_flags(rows: Array) -> bool:
+    """Whether rows often say yes more than once, and few logits lie between the noes and yeses."""
+    if np.mean((rows > 0).sum(axis=1) > 1) < 0.1:
+        return False
+    yes = np.median(rows[rows > 0])
+    unsure, sure = (np.sum(np.abs(rows - centre) < yes / 2) for centre in (0, yes))
+    return bool(2 * unsure < sure)
+
+
+def _counted(rows: Array) -> Array:
+    return np.where(np.isfinite(rows) & (rows > RULED_OUT), rows, 0)
+
+
+def _variances(rows: Array) -> Array:
+    """Return each column's variance. Only a constant, or a score that stays near 0, has a floor."""
+    own, is_score = rows.var(axis=0), np.array(list(map(is_bounded, rows.T)))
+    floors = 0.01 * own[is_score].max(initial=0) * is_score
+    varies = own > 1e-10 * np.square(rows.mean(axis=0))
+    return np.where(varies, np.maximum(own, floors), channel_variances(rows))

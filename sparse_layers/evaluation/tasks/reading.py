@@ -17,6 +17,7 @@ from .outputs import Output, is_bounded
 
 TASKS = (
     "classifier",
+    "multilabel",
     "tagger",
     "recogniser",
     "segmenter",
@@ -54,7 +55,9 @@ def tasks_for(metric: str, batches: Sequence[Batch], outputs: Sequence[list[Arra
                 'use metric="detector"'
             )
         if metric != "regression":
-            return [replace(detector, is_weighed=metric != "argmax")]
+            rest = [o for o in found if metric == "auto" and o.index not in detector.outputs]
+            beside = [o.task("regression") for o in rest if o.is_float and o.is_per_sample]
+            return [replace(detector, is_weighed=metric != "argmax"), *beside]
     found = [output for output in found if output.rows.size]
     floats = [output for output in found if output.is_float]
     tasks: list[Task | None]
@@ -68,6 +71,8 @@ def tasks_for(metric: str, batches: Sequence[Batch], outputs: Sequence[list[Arra
                 f"as the metric: {_quoted(unclear[0].possible)}"
             )
         tasks = [output.task(str(output.likely)) for output in floats or found]
+        if floats and not any(task and task.classes for task in tasks):  # no scores for the labels
+            tasks += [o.task(o.choosing) for o in found if not o.is_float and o.is_per_sample]
     else:
         name = "embedding" if metric == "cosine" else metric
         if name == "embedding" and any(output.has_uneven_channels for output in floats):
