@@ -34,7 +34,7 @@ class Drop(NamedTuple):
         bound: What `max_drop` is held against: the largest of the one-sided 90% upper bounds for
             all the data and for each large group, and of the estimates for the small groups.
         overall: The estimate and the bound for all the data.
-        group: The data file or input size that fares worse than that, if any.
+        group: The data file or input size that `bound` is of; None for all the data.
         by_group: The estimate for each of those, if there are several.
     """
 
@@ -52,9 +52,10 @@ class Drop(NamedTuple):
             f"the drop is {estimate:.2%} of {self.task.unit}, and at most {bound:.2%} with 90% "
             f"confidence ({self.samples} samples)"
         )
-        if self.group:
-            text += f"; on {self.group} it is {self.by_group[self.group]:.2%}"
-        return text + (f", so the verdict takes {self.bound:.2%}" if self.bound > bound else "")
+        if self.group is None:
+            return text
+        own = self.by_group[self.group]
+        return f"{text}; on {self.group} it is {own:.2%}, and the verdict takes {self.bound:.2%}"
 
 
 class Judge:
@@ -181,21 +182,22 @@ def _drop_of(
 ) -> Drop:
     lost, units = _table(counts)
     event = scale * task.is_counted
-    worst, bound = overall = _estimate(lost, units), min(upper_bound(lost, units, event), 1)
-    name, by_group = None, {}
+    overall = _estimate(lost, units), min(upper_bound(lost, units, event), 1)
+    by_group: dict[str, float] = {}
+    figures: dict[str | None, tuple[float, float]] = {None: overall}
     for group, members in groups.items():
         if not _FEWEST_IN_GROUP <= len(members) < len(lost):
             continue
         own, had = lost[members], units[members]
-        by_group[group] = estimate = _estimate(own, had)
+        by_group[group] = _estimate(own, had)
         if len(members) >= _BOUNDED_GROUP:
-            bound = max(bound, upper_bound(own, had, event))
+            figures[group] = by_group[group], min(upper_bound(own, had, event), 1)
         else:  # where one unlucky sample is no evidence
             own[own.sum(axis=1).argmax()] = 0
-            estimate = _estimate(own, had)
-        if estimate > worst:
-            worst, name = estimate, group
-    return Drop(worst, max(min(bound, 1), worst), task, samples, overall, name, by_group)
+            figures[group] = (_estimate(own, had),) * 2
+    name = max(figures, key=lambda group: figures[group][1])
+    estimate = max(estimate for estimate, _ in figures.values())
+    return Drop(estimate, max(figures[name][1], estimate), task, samples, overall, name, by_group)
 
 
 def _table(counts: Sequence[tuple[Any, Any]]) -> tuple[Array, Array]:
