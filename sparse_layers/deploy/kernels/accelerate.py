@@ -49,8 +49,8 @@ def accelerate(
             faster. With `"int8"`, every layer is quantised, dense ones too, and the kernel skips
             the zeros of `Block(sparsity, (1, 4))`.
         max_error: A layer stays float32 if int8 would change its outputs on the example by more
-            than this share of their norm. More layers do while the model's outputs change by over
-            0.15, and by more than this.
+            than this share of their spread. More layers do while the model's outputs change by over
+            0.2, and by more than this.
         keep_float32: Layers that stay float32 whatever their error, as selectors.
         tune: Whether to time the whole model in Paddle's predictor, in a process of its own, to
             settle the choices and the settings.
