@@ -3,6 +3,7 @@
 import gzip
 import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,9 +88,12 @@ def test_the_readmes_call_of_compress_runs(tmp_path):
 def test_a_pages_compress_command_runs_on_a_stand_in(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     _, *arguments = shlex.split(command)
-    source, target, data = *arguments[1:3], arguments[arguments.index("--data") + 1]
+    (source, target), x = arguments[1:3], values(batch(1024))
     exported(MLP(), [InputSpec([None, 8], name="x")], source)
-    np.save(data, x := values(batch(1024)))
+    for data in map(Path, re.findall(r"--data (\S+)", command)):
+        file = data if data.suffix else data / "first.npy"
+        file.parent.mkdir(exist_ok=True)
+        np.save(file, x)
 
     assert main(arguments) == 0
 
