@@ -270,11 +270,12 @@ def test_a_matrixs_columns_are_sorted_by_size_for_blocks():
 def test_a_change_of_over_a_thousandth_of_the_largest_output_is_caught(change, is_caught):
     class Peeking(nn.Sequential):
         def forward(self, x):
-            return super().forward(x) * (1 + change * self.is_reordered())
+            return self[2](self[1](self[0](x))) * (1 + self.error())
 
         @paddle.jit.not_to_static
-        def is_reordered(self):
-            return paddle.in_dynamic_mode() and not np.array_equal(values(self[0].weight), weight)
+        def error(self):
+            is_eager = paddle.in_dynamic_mode()
+            return change * (is_eager and not np.array_equal(values(self[0].weight), weight))
 
     model = Peeking(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))
     weight = values(model[0].weight)
