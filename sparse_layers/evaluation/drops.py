@@ -182,7 +182,7 @@ def _drop_of(
 ) -> Drop:
     lost, units = _table(counts)
     event = scale * task.is_counted
-    overall = _estimate(lost, units), min(upper_bound(lost, units, event), 1)
+    overall = _estimate(lost, units), upper_bound(lost, units, event)
     by_group: dict[str, float] = {}
     figures: dict[str | None, tuple[float, float]] = {None: overall}
     for group, members in groups.items():
@@ -191,7 +191,7 @@ def _drop_of(
         own, had = lost[members], units[members]
         by_group[group] = _estimate(own, had)
         if len(members) >= _BOUNDED_GROUP:
-            figures[group] = by_group[group], min(upper_bound(own, had, event), 1)
+            figures[group] = by_group[group], upper_bound(own, had, event)
         else:  # where one unlucky sample is no evidence
             own[own.sum(axis=1).argmax()] = 0
             figures[group] = (_estimate(own, had),) * 2
@@ -235,4 +235,5 @@ def upper_bound(lost: Array, units: Array, event: float = 1) -> float:
     if not (mean := shares.sum() + extra):
         return 0.0
     spread = sqrt(variance + extra**2) / mean / 3
-    return float(mean * (1 - spread**2 + _Z * spread) ** 3)  # Wilson and Hilferty's quantile
+    quantile = mean * (1 - spread**2 + _Z * spread) ** 3  # by Wilson and Hilferty
+    return min(float(quantile), 1)

@@ -154,12 +154,12 @@ class Output:
             return Embedding((self.index,), **given)
         if name == "regression":
             return Regression((self.index,), variances=_variances(self._counted_rows), **given)
-        given["is_logits"] = self.is_float and not is_bounded(rows)
+        given["is_logits"] = self._is_logits
         if name == "map":
             return ProbabilityMap((self.index,), is_weighed=True, **given)
         given["classes"] = width if self.is_float and width > 1 else None
         if name == "multilabel" or (name == "classifier" and self.is_float and self._has_flags):
-            chances = class_chances(rows[..., None], given["is_logits"])
+            chances = class_chances(rows[..., None], self._is_logits)
             return Flags((self.index,), is_weighed=np.median(chances.max(axis=-1)) > 0.75, **given)
         # Scores that are never sure may lack a temperature, and then say nothing of accuracy.
         given["is_weighed"] = self.is_float and self._is_confident
@@ -178,10 +178,14 @@ class Output:
 
         Label smoothing makes a model right more often than it says, so its near ties are not ties.
         """
-        factor, is_logits = 1.0, not is_bounded(self.rows)
-        while np.median(class_chances(self.rows, is_logits, factor).max(axis=1)) < _SURE:
+        factor = 1.0
+        while np.median(class_chances(self.rows, self._is_logits, factor).max(axis=1)) < _SURE:
             factor *= 1.1
         return factor
+
+    @cached_property
+    def _is_logits(self) -> bool:
+        return self.is_float and not is_bounded(self.rows)
 
     @property
     def _has_flags(self) -> bool:
@@ -196,7 +200,7 @@ class Output:
         """Whether the likeliest class mostly lies nearer to certainty than to a blind guess."""
         if self._has_flags:
             return False
-        chances = class_chances(self.rows, is_logits=not is_bounded(self.rows))
+        chances = class_chances(self.rows, self._is_logits)
         return bool(np.median(chances.max(axis=1)) > (1 + 1 / chances.shape[1]) / 2)
 
     @property
