@@ -223,7 +223,7 @@ def snapshot(model):
 def instruction_paths():
     info = Path("/proc/cpuinfo")
     flags = info.read_text().split() if platform.machine() == "x86_64" and info.exists() else []
-    needs = {"vnni": "avx512_vnni", "avx512": "avx512f", "avx2": "avx2"}
+    needs = {"vnni": "avx512_vnni", "avx512": "avx512f", "avxvnni": "avx_vnni", "avx2": "avx2"}
     return [name for name, flag in needs.items() if flag in flags] + ["portable"]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from math import prod
 from typing import Any
 
 import paddle
@@ -70,6 +71,27 @@ def replace(
     output.set_shape(result.shape)
     result.replace_all_uses_with(output)
     return output
+
+
+def concatenated(values: Sequence[Value], reader: Operator) -> Any:
+    """Return a new vector for `reader`, with all these float32 values and then one zero.
+
+    If the values are stored ones, a predictor computes it once, as it loads the program.
+    """
+    if framework.in_pir_mode():
+        with inserting_before(reader.live):
+            flat = [v.live if len(v.shape) == 1 else v.live.reshape([-1]) for v in values]
+            return paddle.concat([*flat, paddle.zeros([1], "float32")])
+    block, like = reader.live.block, reader.outputs[0].live
+
+    def insert(kind: str, inputs: Mapping[str, Any], size: int, **attributes: Any) -> Any:
+        output, index = _like(block, like, [size]), block.ops.index(reader.live)
+        block._insert_op(index, type=kind, inputs=inputs, outputs={"Out": output}, attrs=attributes)
+        return output
+
+    flat = [insert("reshape", {"X": v.live}, prod(v.shape), shape=[-1]) for v in values]
+    flat.append(insert("fill_constant", {}, 1, shape=[1], value=0.0, dtype=like.dtype))
+    return insert("concat", {"X": flat}, sum(part.shape[0] for part in flat), axis=0)
 
 
 def interpose(value: Any, kind: str) -> Any:

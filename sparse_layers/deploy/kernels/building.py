@@ -117,7 +117,7 @@ def _build_once(library: Path, compiler: list[str]) -> None:
         with _locked(library.with_suffix(".lock")):
             if not _is_loadable(library):
                 _print_status(
-                    f"building the sparse CPU kernels into {library.parent}, once; about 40 s"
+                    f"building the sparse CPU kernels into {library.parent}, once; about a minute"
                 )
                 _build(library, compiler)
     except OSError as error:

@@ -9,8 +9,11 @@ from ..._paddle import custom
 
 LAYER = "sparse_layers_layer"
 INPUT = "sparse_layers_input"
+POOL, LAYER_NORM = "sparse_layers_pool", "sparse_layers_layer_norm"
+ATTENTION = "sparse_layers_attention"
 GEOMETRY = ("inputs", "outputs", "window", "channels_last")
 SAME_PADDING = -1
+CHAIN_INPUT, OPERAND = -1, -2  # what a `Link` reads, other than an earlier one's output
 
 
 class Call(NamedTuple):
@@ -37,9 +40,44 @@ def layer(
     return Call(LAYER, {"X": x, "Operands" + custom.LIST: list(operands)}, attributes)
 
 
+class Link(NamedTuple):
+    """One layer of a chain. `csrc/op_chain.h` explains the fields."""
+
+    kind: int
+    source: int
+    second: int = OPERAND
+    third: int = OPERAND
+    inputs: int = 0
+    outputs: int = 0
+    window: Sequence[int] = ()
+    steps: str = ""
+
+
+def chain(
+    x: Any,
+    links: Sequence[Link],
+    operands: Sequence[Any],
+    factors: Any,
+    lengths: Sequence[int],
+    numbers: Sequence[float],
+) -> Call:
+    """Return the output of the last of `links`.
+
+    They take the operands, the numbers, and these lengths of the vector `factors`, in order.
+    """
+    inputs = {"X": x, "Operands" + custom.LIST: list(operands), "Factors": factors}
+    attributes = {
+        "links": [n for link in links for n in (*link[:6], *(link.window or [0] * 10))],
+        "steps": [link.steps for link in links],
+        "numbers": list(map(float, numbers)),
+        "lengths": list(lengths),
+    }
+    return Call("sparse_layers_chain", inputs, attributes)
+
+
 def pool(x: Any, window: Sequence[int]) -> Call:
     """Return the maximum of each window, or with an empty window the mean of each plane."""
-    return Call("sparse_layers_pool", {"X": x}, {"window": list(window)})
+    return Call(POOL, {"X": x}, {"window": list(window)})
 
 
 def average_pool(x: Any, window: Sequence[int]) -> Call:
@@ -60,13 +98,13 @@ def softmax(x: Any) -> Call:
 def layer_norm(x: Any, gamma: Any, beta: Any, epsilon: float) -> Call:
     """Return layer normalisation along the last axis."""
     inputs = {"X": x, "Gamma": gamma, "Beta": beta}
-    return Call("sparse_layers_layer_norm", inputs, {"epsilon": float(epsilon)})
+    return Call(LAYER_NORM, inputs, {"epsilon": float(epsilon)})
 
 
 def attention(q: Any, k: Any, v: Any, mask: Any, axes: Sequence[int], scale: float) -> Call:
     """Return `softmax(scale * q k^T + mask) v`. `csrc/op_attention.h` explains `axes`."""
     inputs = {"Q": q, "K": k, "V": v, "Mask" + custom.OPTIONAL: mask}
-    return Call("sparse_layers_attention", inputs, {"axes": list(axes), "scale": float(scale)})
+    return Call(ATTENTION, inputs, {"axes": list(axes), "scale": float(scale)})
 
 
 def resize(x: Any, size: Any, sides: Any, scale: Any, settings: Mapping[str, Any]) -> Call:

@@ -13,10 +13,11 @@ from kernel_helpers import (
     layer_norm_reference,
     max_pool_reference,
 )
+from random_chains import ATTENTION, RandomChain
 
 from sparse_layers.deploy.kernels import packing
 
-SLIDE, AVERAGE, NORMALIZE, ATTEND, SOFTMAX = range(5)
+SLIDE, AVERAGE, NORMALIZE, ATTEND, SOFTMAX, CHAIN = range(6)
 PACKS = packing.pack, packing.pack_int8, packing.pack_depthwise
 
 
@@ -50,6 +51,8 @@ def write_product(path, rng, pack, damage=None):
         groups, rows, channels, last, dilation, padding = rows, 1, 1, 0, (1, 1), padding % kernel
     elif pack is packing.pack_depthwise:
         groups, rows, channels, last, spare = rows, groups, 1, 0, 3 * spare
+        if rng.random() < 0.6:  # the windows that have loops of their own
+            kernel, dilation = np.full(2, rng.choice([3, 5])), (1, 1)
     elif pack is packing.pack_int8 and rng.random() < 0.5:
         kernel, channels = kernel // kernel, rng.choice([channels, 430])
     if rng.random() < 0.25:
@@ -91,18 +94,48 @@ def write_attention(path, rng):
     return write(path, ATTEND, sizes, arrays, attention_reference(*arrays, 1))
 
 
+def write_chain(path, rng, is_int8):
+    """The cache is small, so that the chain runs in pieces."""
+    is_tokens = rng.random() < 0.4
+    chain = RandomChain(rng, is_tokens, is_int8)
+
+    def sizes_of(value):
+        return (value.shape[2], 1, 1) if is_tokens else value.shape[1:]
+
+    arrays = [chain.x, np.int64(sizes_of(chain.x))]
+    for link, own, y in chain.layers:
+        sides = zip(sizes_of(chain.value(link.source))[1:], sizes_of(y)[1:])
+        window = np.reshape(link.window or [1, 1, 1, 0, 0] * 2, (2, 5))[:, :4]
+        read = [link.second + 1, -1, -1]
+        heads = []
+        if link.kind == ATTENTION:
+            read, mask = [-1, link.second + 1, link.third + 1], own[0] if own else np.ones([1] * 4)
+            heads = [link.inputs, y.shape[1], *np.greater(mask.shape, 1) * mask.strides // 4]
+        arrays += [
+            np.int32([link.kind, link.source + 1, *read, sizes_of(y)[0]]),
+            np.hstack([list(sides), window]),
+            np.int64(heads),
+            np.concatenate(own) if own else np.uint8([]),
+        ]
+    images = chain.x.size // np.prod(sizes_of(chain.x))
+    sizes = is_tokens, images, rng.choice([1 << 13, 1 << 15, 1 << 17]), len(chain.layers)
+    return write(path, CHAIN, sizes, arrays, chain.y)
+
+
 def write_sound_cases(folder, rng):
     """Return the outputs that each case should give, by its path, and whether to the last bit."""
     cases = {}
     for count, is_exact, writer in [
         (60, False, partial(write_product, pack=packing.pack)),
         (60, True, partial(write_product, pack=packing.pack_int8)),
-        (20, False, partial(write_product, pack=packing.pack_depthwise)),
+        (40, False, partial(write_product, pack=packing.pack_depthwise)),
         (10, True, partial(write_product, pack=None)),
         (5, False, partial(write_rows, job=AVERAGE)),
         (5, False, partial(write_rows, job=NORMALIZE)),
         (15, False, write_attention),
         (5, False, partial(write_rows, job=SOFTMAX)),
+        (30, False, partial(write_chain, is_int8=False)),
+        (30, True, partial(write_chain, is_int8=True)),
     ]:
         for _ in range(count):
             path = folder / f"sound{len(cases)}"

@@ -20,7 +20,7 @@ MAIN = """
 #include "path.cc"
 namespace sparse_layers {
 const Float32Kernels kPortableFloat32{}, kAvx2Float32{}, kAvx512Float32{};
-const Int8Kernels kPortableInt8{}, kAvx2Int8{}, kAvx512Int8{}, kVnniInt8{};
+const Int8Kernels kPortableInt8{}, kAvx2Int8{}, kAvxVnniInt8{}, kAvx512Int8{}, kVnniInt8{};
 }
 int main() { std::puts(sparse_layers::chosen_path().name); }
 """

@@ -165,3 +165,28 @@ def test_a_packed_weight_holds_the_rounded_one(shape, pattern):
 def test_a_weight_that_int8_cannot_hold_is_refused(weight, message):
     with pytest.raises(ValueError, match=message):
         packing.pack_int8(np.float32([[weight]]), 1)
+
+
+@every_path
+@pytest.mark.parametrize("density", [0.05, 0.3, 0.5, 0.7, 0.9])
+@pytest.mark.parametrize("height", [1, 2, 4])
+def test_rows_that_share_columns_give_exact_sums(path, density, height):
+    kept = np.random.default_rng(height).random((300, 420)) < density
+    weight = normal((299, 1680)) * kept[np.arange(299) // height].repeat(4, axis=1)
+    x = normal((70, 1680))
+
+    with running_on(path):
+        y = linear_with(weight)(paddle.to_tensor(x))
+
+    assert_array_equal(values(y), int8_linear_reference(x, weight))
+
+
+def test_a_weight_that_is_overwritten_after_its_first_use_counts():
+    weight, x = normal((32, 64)), normal((20, 64))
+    moved = np.roll(weight, 8, axis=1)  # whose checksums are the same
+    layer = linear_with(weight)
+    layer(paddle.to_tensor(x))
+
+    layer.weight_packed.set_value(linear_with(moved).weight_packed)
+
+    assert_array_equal(values(layer(paddle.to_tensor(x))), int8_linear_reference(x, moved))

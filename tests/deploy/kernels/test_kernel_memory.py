@@ -11,18 +11,29 @@ from kernel_cases import PACKS, build, check_outputs, write_product, write_sound
 from sparse_layers.deploy.kernels import building
 
 pytestmark = pytest.mark.skipif(not PADDLE_3, reason="these do not depend on Paddle's version")
+STANDS_IN_FOR_AVX_VNNI = {"avx2", "avxvnni"}.intersection(instruction_paths()) == {"avx2"}
+
+
+def replace_in(source, old, new):
+    assert old in source.read_text()
+    source.write_text(source.read_text().replace(old, new))
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    """On a machine without AVX-512, the portable path takes its shape to stand in for it."""
+    """A path that this processor lacks has a stand-in of its shape, on instructions that it has."""
     folder = shutil.copytree(building.SOURCES, tmp_path_factory.mktemp("sanitized") / "csrc")
-    portable = folder / "path_portable.cc"
     narrow, wide = "kWidth = 4, kAccumulators = 12", "kWidth = 16, kAccumulators = 24"
-    assert narrow in portable.read_text()
     assert wide in (folder / "path_avx512.cc").read_text()
     if "avx512" not in instruction_paths():
-        portable.write_text(portable.read_text().replace(narrow, wide))
+        replace_in(folder / "path_portable.cc", narrow, wide)
+    if STANDS_IN_FOR_AVX_VNNI:
+        # AVX-512 has the same instruction in another encoding, and AVX2 gives the same sums.
+        if "vnni" in instruction_paths():
+            replace_in(folder / "dot.h", "%{vex%} ", "")
+        else:
+            replace_in(folder / "dot.h", "defined(SPARSE_LAYERS_VNNI)", "0")
+        replace_in(folder / "path.cc", "if (has.avx_vnni)", "if (has.avx2)")
     # On recent kernels, a position-independent program can land in the sanitizer's own memory.
     return build(["g++", "-O1", "-fsanitize=address", "-no-pie"], folder, folder)
 
@@ -65,7 +76,7 @@ def test_no_read_or_write_is_out_of_bounds(program, tmp_path):
         for case in cases:
             write_product(case, rng, pack, resealed_damage)
 
-    for path in instruction_paths():
+    for path in instruction_paths() + ["avxvnni"] * STANDS_IN_FOR_AVX_VNNI:
         assert not any(run(program, path, sound))
         check_outputs(sound)
         refusals = [run(program, path, cases) for cases in damaged]

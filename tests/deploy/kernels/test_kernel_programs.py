@@ -281,7 +281,7 @@ def test_whole_models_serve_other_sizes_in_a_new_process_on_another_path(tmp_pat
 
 
 @pytest.mark.parametrize(
-    "name", ["kernels-v1", "kernels-v2", "gate-average-softmax", "input-resize"]
+    "name", ["kernels-v1", "kernels-v2", "gate-average-softmax", "input-resize", "chain"]
 )
 def test_a_stored_program_still_runs(name):
     folder = ROOT / "tests" / "stored" / name

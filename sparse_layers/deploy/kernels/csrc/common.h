@@ -10,12 +10,3 @@ constexpr int kTileVectors = std::min(8, kTileTokens / kWidth);
 #include "tile_in.h"
 #include "tile_out.h"
 #include "token_in.h"
-
-// Calls `job` with `vectors`, from 1 to kTileVectors, as a compile-time constant.
-template <int kVectors = kTileVectors, typename Job>
-SPARSE_LAYERS_INLINE void with_vectors(int vectors, Job job) {
-  if constexpr (kVectors > 1) {
-    if (vectors < kVectors) return with_vectors<kVectors - 1>(vectors, job);
-  }
-  job(std::integral_constant<int, kVectors>());
-}

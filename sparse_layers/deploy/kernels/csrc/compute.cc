@@ -6,35 +6,10 @@
 #include <vector>
 
 #include "path.h"
-
-#ifdef _OPENMP
-extern "C" int omp_get_max_threads();  // Clang is often installed without omp.h
-#else
-static int omp_get_max_threads() { return 1; }
-#endif
+#include "threads.h"
 
 namespace sparse_layers {
 namespace {
-
-// Waking a thread costs about as much as multiplying this many bytes of weight by one vector, or
-// as one pass over this many bytes of activations.
-constexpr int64_t kWorkPerThread = 1 << 16;
-constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
-
-// Returns how many threads are worth waking for this much work.
-int64_t threads_for(int64_t work) {
-  return std::clamp<int64_t>(work / kWorkPerThread, 1, omp_get_max_threads());
-}
-
-// Calls `job(thread, first, end)` on each thread, with its share of `units`.
-template <typename Job>
-void share(int64_t units, int64_t threads, Job job) {
-  if (threads == 1) return job(0, 0, units);
-#pragma omp parallel for num_threads(threads)
-  for (int64_t thread = 0; thread < threads; ++thread) {
-    job(thread, units * thread / threads, units * (thread + 1) / threads);
-  }
-}
 
 // Returns a buffer of `floats` floats, aligned to a cache line. The calling thread reuses it
 // between calls, because allocating new pages costs more than a small product.
@@ -74,11 +49,11 @@ class Tiling {
   int64_t scratch_floats() const { return threads * worker_floats_; }
 
   // Runs every task, and throws if the weight is damaged.
-  void run(float* memory, const QuantizedImages* images) const {
+  void run(float* memory, const QuantizedImages* images, const GroupedWeight* grouped) const {
     std::vector<Worker> workers(threads);
     share(units(), threads, [&](int64_t thread, int64_t unit, int64_t end) {
       float *tile = memory + thread * worker_floats_, *sums = tile + tile_floats_;
-      Worker worker = {tile, sums, sums + kPanelRows * kTileTokens, images, 0, false};
+      Worker worker = {tile, sums, sums + kPanelRows * kTileTokens, images, grouped, 0, false};
       while (unit < end) {
         const int64_t panel = unit % panels_, count = std::min(panels_ - panel, end - unit);
         const int64_t tile = unit / panels_ % tiles_, group = unit / panels_ / tiles_;
@@ -91,10 +66,10 @@ class Tiling {
     });
     uint64_t checksum = 0;
     for (const Worker& worker : workers) {
-      if (worker.malformed) throw_damaged("a slice is out of bounds");
+      if (worker.malformed) throw_out_of_bounds();
       checksum += worker.checksum;
     }
-    if (checksum != p_.weight.panel_checksum) throw_damaged("its checksum is wrong");
+    if (!grouped) p_.weight.check(checksum);  // a grouped weight was checked as it was made
   }
 
  private:
@@ -112,7 +87,8 @@ void compute_int8(Product p, const Int8Kernels& kernels) {
   for (size_t i = 0; i < scale.size(); ++i) scale[i] = p.epilogue.scale[i] * weight.scales[i];
   p.epilogue.scale = scale.data();
   const Tiling tiling(p, kernels.product);
-  if (weight.taps == 1) return tiling.run(scratch(tiling.scratch_floats()), nullptr);
+  const auto grouped = is_single(p) ? nullptr : p.cache.of(weight, kernels.grouping);
+  if (weight.taps == 1) return tiling.run(scratch(tiling.scratch_floats()), nullptr, grouped.get());
 
   // Windows overlap, so each image is quantised once, with one scale for each group.
   const PaddedPlane plane(p.down, p.across);
@@ -121,19 +97,27 @@ void compute_int8(Product p, const Int8Kernels& kernels) {
   const int64_t reused = std::max(tiling.scratch_floats(), tiling.threads * spare);
   float* memory = scratch(reused + parts * quads * plane.size + 2 * kSlack);
   const std::vector<int64_t> offsets = tap_offsets(plane);
-  std::vector<Quantizer> quantizers(parts);
-  const QuantizedImages images = {plane, offsets.data(), quantizers.data(),
+  const std::vector<Quantizer> own = p.quantizers ? std::vector<Quantizer>() : measure(p);
+  const QuantizedImages images = {plane, offsets.data(), p.quantizers ? p.quantizers : own.data(),
                                   memory + reused + kSlack};
-  share(parts, std::min(tiling.threads, parts), [&](int64_t, int64_t part, int64_t end) {
-    for (; part < end; ++part) quantizers[part] = kernels.measure(p, part);
-  });
   share(parts * quads, tiling.threads, [&](int64_t thread, int64_t i, int64_t end) {
     for (; i < end; ++i) kernels.quantize(p, images, i / quads, i % quads, memory + thread * spare);
   });
-  tiling.run(memory, &images);
+  tiling.run(memory, &images, grouped.get());
 }
 
 }  // namespace
+
+std::vector<Quantizer> measure(const Product& p) {
+  const auto kernel = chosen_path().int8.measure;
+  const int64_t parts = p.images * p.weight.groups;
+  const int64_t threads = threads_for(p.images * p.inputs() * p.down.in * p.across.in);
+  std::vector<Quantizer> quantizers(parts);
+  share(parts, std::min(threads, parts), [&](int64_t, int64_t part, int64_t end) {
+    for (; part < end; ++part) quantizers[part] = kernel(p, part);
+  });
+  return quantizers;
+}
 
 void compute(const Product& p) {
   const Path& path = chosen_path();
@@ -141,13 +125,13 @@ void compute(const Product& p) {
   if (p.weight.kind == Kind::kInt8) return compute_int8(p, path.int8);
   if (p.weight.kind == Kind::kFloat32) {
     const Tiling tiling(p, path.float32.product);
-    return tiling.run(scratch(tiling.scratch_floats()), nullptr);
+    return tiling.run(scratch(tiling.scratch_floats()), nullptr, nullptr);
   }
-  if (p.channels_last && p.down.in * p.across.in * p.pixels() > 1) {
+  if (p.layout.x_last && p.down.in * p.across.in * p.pixels() > 1) {
     throw std::invalid_argument("the depthwise kernel needs its channels first");
   }
   compute(Filter{p.images, p.inputs(), p.outputs(), p.down, p.across, p.x, p.weight.filters,
-                 p.epilogue, p.y});
+                 p.epilogue, p.y, p.pitches});
 }
 
 void compute(const Filter& f) {
@@ -157,7 +141,7 @@ void compute(const Filter& f) {
   const std::vector<int64_t> offsets = tap_offsets(plane);
   const int64_t planes = f.images * f.outputs, batch = divide_up(kBatchFloats, plane.size);
   const int64_t padded = round_up(batch * plane.size + kSlack, kLineFloats);
-  const int64_t rows = batch * f.down.out + FilterBuffers::kRows;
+  const int64_t rows = f.down.out + FilterBuffers::kRows;
   const int64_t own = padded + round_up(rows * f.across.out + kSlack, kLineFloats);
   const int64_t threads = threads_for(planes * plane.size * 4);
   float* memory = scratch(threads * own);
@@ -194,7 +178,8 @@ void compute(const LayerNorm& n) {
 void compute(const Attention& a) {
   const auto kernel = chosen_path().float32.attention;
   const int64_t tiles = a.batch * a.heads * divide_up(a.queries, kTileTokens);
-  const int64_t own = (2 * a.keys + a.key_size + a.value_size + 2 * kLanes) * kTileTokens;
+  const int64_t own = (2 * a.keys + a.key_size + a.value_size + 2 * kLanes) * kTileTokens +
+                      round_up(a.keys * (a.value_size + 4), kLineFloats);
   const int64_t threads = threads_for(tiles * a.keys * (a.key_size + a.value_size) * 4);
   float* memory = scratch(threads * own);
   share(tiles, threads, [&](int64_t thread, int64_t first, int64_t end) {

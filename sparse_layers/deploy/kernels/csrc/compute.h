@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
+#include "grouped.h"
 #include "packed.h"
 
 namespace sparse_layers {
@@ -20,24 +22,52 @@ struct Epilogue {
   const float *scale, *shift, *after_scale, *after_shift;  // one for each output channel
   const float* residual;                                   // in the shape of y, or null
   Activation activation;
+  bool has_after = true;  // false promises after-scales of one and after-shifts of zero
+};
+
+// The floats from one channel's plane to the next, in channels-first images. They exceed a plane's
+// size where the images are a band of rows of larger ones, or where planes are aligned.
+struct Pitches {
+  int64_t x, y, residual;
+
+  static Pitches of_whole(Axis down, Axis across) {
+    return {down.in * across.in, down.out * across.out, down.out * across.out};
+  }
+};
+
+// How floats become bytes: byte = round(x * inverse) + zero, and x is about step * (byte - zero).
+struct Quantizer {
+  float step, inverse;
+  int32_t zero;
+};
+
+// Whether the channels are last in x, and in y and the residual.
+struct Layout {
+  bool x_last, y_last;
 };
 
 // A packed weight times activations: a convolution, of which a Linear is the 1 x 1 case with the
 // channels last. A token is one output pixel of one image.
 struct Product {
   const PackedWeight& weight;
+  GroupedCache& cache;  // which lives as long as the weight
   int64_t images;
   Axis down, across;
-  bool channels_last;
+  Layout layout;
   const float* x;
   Epilogue epilogue;
   float* y;
+  Pitches pitches = Pitches::of_whole(down, across);
+  const Quantizer* quantizers = nullptr;  // from `measure`, if x is a band of larger images
 
   int64_t pixels() const { return down.out * across.out; }
   int64_t tokens() const { return images * pixels(); }
   int64_t inputs() const { return weight.groups * weight.channels; }
   int64_t outputs() const { return weight.groups * weight.rows; }
 };
+
+// Returns the Quantizer of each image and group, for an int8 weight that is not pointwise.
+std::vector<Quantizer> measure(const Product& product);
 
 // Fills y. Throws std::invalid_argument if the weight turns out to be damaged.
 void compute(const Product& product);
@@ -50,6 +80,7 @@ struct Filter {
   const float* weights;  // [outputs][taps], or null to take each window's maximum
   Epilogue epilogue;
   float* y;
+  Pitches pitches = Pitches::of_whole(down, across);
 };
 
 void compute(const Filter& filter);
@@ -97,9 +128,11 @@ template <typename T>
 struct Heads {
   T* data;
   int64_t batch, head, row, column;  // strides
+
+  operator Heads<const T>() const { return {data, batch, head, row, column}; }
 };
 
-// y = softmax(scale * q k^T + mask) v. The columns of q and y are contiguous.
+// y = softmax(scale * q k^T + mask) v. In q and y, the columns or the rows are contiguous.
 struct Attention {
   int64_t batch, heads, queries, keys, key_size, value_size;
   Heads<const float> q, k, v, mask;  // the mask's data may be null

@@ -6,7 +6,10 @@
 
 // Returns `sum` plus the dot product of each lane's quads.
 SPARSE_LAYERS_INLINE Bits dot(Bits sum, Bits x, Bits weights) {
-#if defined(SPARSE_LAYERS_VNNI)
+#if defined(SPARSE_LAYERS_VNNI) && defined(SPARSE_LAYERS_AVX2)
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(x), "x"(weights));
+  return sum;
+#elif defined(SPARSE_LAYERS_VNNI)
   // With the intrinsic, GCC copies the sum to another register and back.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(weights));
   return sum;

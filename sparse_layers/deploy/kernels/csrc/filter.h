@@ -1,25 +1,8 @@
-// Depthwise convolution and max pooling, vectorised along the width. A part of float32.h.
-
-// The two ways to reduce a window.
-struct WeightedSum {
-  static constexpr float kStart = 0;
-  static SPARSE_LAYERS_INLINE Floats weight(const float* weights, int64_t tap) {
-    return splat(weights[tap]);
-  }
-  static SPARSE_LAYERS_INLINE Floats add(Floats sum, Floats x, Floats w) { return sum + x * w; }
-};
-struct Maximum {
-  static constexpr float kStart = -INFINITY;
-  static SPARSE_LAYERS_INLINE Floats weight(const float*, int64_t) { return Floats{}; }
-  static SPARSE_LAYERS_INLINE Floats add(Floats most, Floats x, Floats) {
-    return most > x ? most : x;
-  }
-};
+// Depthwise convolution and max pooling with any window, on a padded copy. A part of float32.h.
 
 // Reduces the windows of one padded plane. The kernel's rows are taken kHeight at a time, and
-// output rows that are kStride apart share their loads. 1 and 1 suit any kernel, stride and
-// dilation.
-template <typename Reduction, int kHeight, int kStride>
+// output rows share their loads. 1 suits any kernel, stride and dilation.
+template <typename Reduction, int kHeight>
 void reduce_windows(const FilterBuffers& buffers, const float* padded, const float* weights,
                     float* sums) {
   constexpr int kRows = FilterBuffers::kRows;
@@ -32,17 +15,17 @@ void reduce_windows(const FilterBuffers& buffers, const float* padded, const flo
       Floats sum[kRows];
       for (Floats& each : sum) each = splat(Reduction::kStart);
       for (int64_t tap = 0; tap < taps; ++tap) {
-        const float* x = padded + row * kStride * pitch + column + offsets[tap];
+        const float* x = padded + row * pitch + column + offsets[tap];
         Floats w[kHeight];
         SPARSE_LAYERS_UNROLL
         for (int k = 0; k < kHeight; ++k)
           w[k] = Reduction::weight(weights, tap + k * across.kernel);
         SPARSE_LAYERS_UNROLL
-        for (int i = 0; i < (kRows - 1) * kStride + kHeight; ++i, x += pitch) {
+        for (int i = 0; i < kRows - 1 + kHeight; ++i, x += pitch) {
           const Floats values = unfused(load(x));  // or GCC loads it again for each use
           SPARSE_LAYERS_UNROLL
           for (int r = 0; r < kRows; ++r) {
-            const int k = i - r * kStride;
+            const int k = i - r;
             if (0 <= k && k < kHeight) sum[r] = Reduction::add(sum[r], values, w[k]);
           }
         }
@@ -55,35 +38,27 @@ void reduce_windows(const FilterBuffers& buffers, const float* padded, const flo
 
 template <typename Reduction>
 auto reducer_for(const Axis& down) {
-  const auto is = [&](int kernel, int stride) {
-    return down.kernel == kernel && down.stride == stride && down.dilation == 1;
-  };
-  return is(3, 1)   ? reduce_windows<Reduction, 3, 1>
-         : is(3, 2) ? reduce_windows<Reduction, 3, 2>
-         : is(5, 1) ? reduce_windows<Reduction, 5, 1>
-         : is(5, 2) ? reduce_windows<Reduction, 5, 2>
-         : is(7, 1) ? reduce_windows<Reduction, 7, 1>
-                    : reduce_windows<Reduction, 1, 1>;
+  const bool is_large = down.kernel == 7 && down.stride == 1 && down.dilation == 1;
+  return is_large ? reduce_windows<Reduction, 7> : reduce_windows<Reduction, 1>;
 }
 
 // Computes the output planes from `first` to `end`, a batch at a time.
 void filter_planes(const Filter& f, int64_t first, int64_t end, const FilterBuffers& buffers) {
+  if (const auto slide = slider_for(f)) return slide(f, first, end);
   const PaddedPlane& plane = buffers.plane;
-  const int64_t area = f.down.in * f.across.in, pixels = f.down.out * f.across.out;
+  const int64_t pixels = f.down.out * f.across.out;
   const int64_t taps = f.down.kernel * f.across.kernel, copies = f.outputs / f.inputs;
   const auto reduce = f.weights ? reducer_for<WeightedSum>(f.down) : reducer_for<Maximum>(f.down);
   fill(buffers.padded, buffers.batch * plane.size + kSlack,
        splat(f.weights ? WeightedSum::kStart : Maximum::kStart));
   for (int64_t count, channel = first % f.outputs; first < end; first += count) {
     count = std::min(copies == 1 ? buffers.batch : 1, end - first);
-    pad_planes(plane, f.x + first / copies * area, count, buffers.padded);
+    pad_planes(plane, f.x + first / copies * f.pitches.x, count, f.pitches.x, buffers.padded);
     for (int64_t i = 0; i < count; ++i) {
       reduce(buffers, buffers.padded + i * plane.size,
-             f.weights ? f.weights + channel * taps : nullptr, buffers.sums + i * pixels);
+             f.weights ? f.weights + channel * taps : nullptr, buffers.sums);
+      finish_filtered(f, first + i, buffers.sums);
       if (++channel == f.outputs) channel = 0;
     }
-    specialised(f.epilogue.activation, [&](auto kind) {
-      finish_planes<kind()>(f.epilogue, f.outputs, pixels, buffers.sums, first, first + count, f.y);
-    });
   }
 }

@@ -3,6 +3,7 @@
 #include "multiply_tile.h"
 #include "multiply_token.h"
 #include "rows.h"
+#include "sliding.h"
 #include "filter.h"
 #include "attention.h"
 

@@ -1,162 +1,199 @@
-// Multiplies an int8 panel by a tile of tokens, or by a single token. A part of int8.h.
+// Multiplies a panel of a GroupedWeight by a tile of tokens. A part of int8.h.
 
-// Multiplies a few rows of a slice by kVectors vectors of tokens, with their sums in registers.
+// The sums of a group of rows for kVectors vectors of tokens, while they are in registers.
 template <int kVectors>
-struct QuadRows {
-  static constexpr int kFit = (kAccumulators - 4) / kVectors, kStride = kVectors * kWidth;
-  static constexpr int kCount = kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1;
-  Bits sum[kCount][kVectors];
+class GroupSums {
+ public:
+  static constexpr int kStride = kVectors * kWidth;
 
-  // Each kept quad needs loads of its own.
-  SPARSE_LAYERS_INLINE void add(const QuadStep& step, size_t lane, const float*& block) {
+  // Starts from the rows' sums in `sums`, or from zero if that is null.
+  SPARSE_LAYERS_INLINE GroupSums(const RowGroup& group, const float* sums) {
+    if (!sums) return;
     SPARSE_LAYERS_UNROLL
-    for (int r = 0; r < kCount; ++r) {
-      const Bits weights = (Bits)splat_one_of<kCount>(step.values + lane, r);
-      const float* x = pinned(block + size_t{step.columns[lane + r]} * kStride);
+    for (int r = 0; r < kGroupRows; ++r) {
+      const float* from = pinned(sums + size_t{group.rows[r]} * kStride);
       SPARSE_LAYERS_UNROLL
-      for (int v = 0; v < kVectors; ++v)
-        sum[r][v] = dot(sum[r][v], load<Bits>(x + v * kWidth), weights);
+      for (int v = 0; v < kVectors; ++v) sum_[r][v] = load<Bits>(from + v * kWidth);
     }
   }
 
-  // Dense rows share their loads.
-  SPARSE_LAYERS_INLINE void add(const DenseStep& step, size_t lane, const float*& block) {
+  // Adds the group's products with a block of the tile, and returns where the group ends.
+  SPARSE_LAYERS_INLINE const uint32_t* multiply(const RowGroup& group, const float* block,
+                                                int width) {
+    const uint32_t* at = reinterpret_cast<const uint32_t*>(&group + 1);
+    if (group.steps[0] != RowGroup::kDense) return add_steps<1>(group, at, block);
+    for (const float* end = block + width * kStride; block != end; block += kStride) {
+      if (kGroupRows > 1) prefetch_weights(at);
+      add<(1 << kGroupRows) - 1>(block, [&](int i) { return Bits{} + at[i]; });
+      at += kGroupRows;
+    }
+    return at;
+  }
+
+  SPARSE_LAYERS_INLINE const Bits* row(int r) const { return sum_[r]; }
+
+  SPARSE_LAYERS_INLINE void store_row(int r, float* to) const {
+    to = pinned(to);
     SPARSE_LAYERS_UNROLL
-    for (int r = 0; r < kCount; ++r) {
-      const Bits weights = Bits{} + static_cast<uint32_t>(step.values[lane + r]);
+    for (int v = 0; v < kVectors; ++v) store(to + v * kWidth, (Floats)sum_[r][v]);
+  }
+
+ private:
+  // The hardware prefetcher stops at the end of each page.
+  static SPARSE_LAYERS_INLINE void prefetch_weights(const uint32_t* at) {
+    __builtin_prefetch(at + 512);
+  }
+
+  // Adds the products of one column with the rows in kSet. `quad(i)` broadcasts their weights.
+  template <unsigned kSet, typename Quads>
+  SPARSE_LAYERS_INLINE void add(const float* column, Quads quad) {
+    Bits weights[kGroupRows];
+    SPARSE_LAYERS_UNROLL
+    for (int i = 0; i < rows_in(kSet); ++i) weights[i] = quad(i);
+    SPARSE_LAYERS_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Bits x = (Bits)unfused(load(column + v * kWidth));  // or GCC loads it for each use
       SPARSE_LAYERS_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        sum[r][v] = dot(sum[r][v], load<Bits>(block + v * kWidth), weights);
+      for (int r = 0; r < kGroupRows; ++r) {
+        if (kSet >> r & 1) sum_[r][v] = dot(sum_[r][v], x, weights[rows_in(kSet % (1 << r))]);
       }
     }
-    block += kStride;
   }
 
-  // Multiplies kCount rows from row `lane` on. Their earlier sums are in `sums`, by row. The new
-  // ones go there too, or by lane to `staged` if that is not null.
-  template <typename Part>
-  SPARSE_LAYERS_INLINE void multiply(const QuadSlice& slice, size_t lane, const float* block,
-                                     float* sums, float* staged) {
-    const auto home = [&](int r) { return pinned(sums + size_t{slice.rows[lane + r]} * kStride); };
-    if (slice.is_first) {
-      SPARSE_LAYERS_UNROLL
-      for (int i = 0; i < kCount * kVectors; ++i) sum[i / kVectors][i % kVectors] = Bits{};
+  // Adds one step, from its kIndex-th column on, whose rows are the next set from kSet on.
+  template <int kLevel, int kIndex = 0, unsigned kSet = 1>
+  SPARSE_LAYERS_INLINE void add_step(uint64_t columns, const uint32_t* quads, const float* block) {
+    if constexpr (kSet < 1 << kGroupRows) {
+      constexpr bool kIsNext = rows_in(kSet) == kLevel;
+      if constexpr (kIsNext) {
+        add<kSet>(pinned(block + (columns >> 8 * kIndex & 255) * kStride), [&](int i) {
+          if (kLevel == 1) return (Bits)splat_one_of<kGroupRows>(quads, kIndex);
+          return Bits{} + quads[kIndex * kLevel + i];
+        });
+      }
+      add_step<kLevel, kIndex + kIsNext, kSet + 1>(columns, quads, block);
+    }
+  }
+
+  // Adds the steps of kLevel and of all higher levels.
+  template <int kLevel>
+  SPARSE_LAYERS_INLINE const uint32_t* add_steps(const RowGroup& group, const uint32_t* at,
+                                                 const float* block) {
+    constexpr int kHead = column_words(kLevel, kGroupRows);
+    constexpr int kWords = kHead + kLevel * sets_at(kLevel, kGroupRows);
+    for (const uint32_t* end = at + group.steps[kLevel - 1] * kWords; at != end; at += kWords) {
+      if (kGroupRows > 1) prefetch_weights(at);
+      add_step<kLevel>(kHead == 1 ? *at : load<uint64_t>(at), at + kHead, block);
+    }
+    if constexpr (kLevel < kGroupRows) return add_steps<kLevel + 1>(group, at, block);
+    return at;
+  }
+
+  Bits sum_[kGroupRows][kVectors] = {};
+};
+
+// Writes rows of channels-first outputs straight from their sums in registers, with the bits that
+// a Finisher would give. It serves a tile within one image, and a short activation.
+template <int kCount>
+class RowWriter {
+ public:
+  SPARSE_LAYERS_INLINE RowWriter(const Product& p, const Task& task, int64_t channel,
+                                 const QuantizedTokens& tokens, const OutputLines& lines)
+      : e_(p.epilogue),
+        lines_(lines),
+        tokens_(tokens),
+        tail_(task.tokens - (kCount - 1) * kWidth),
+        row_sums_(p.weight.row_sums + channel) {
+    e_.scale += channel, e_.shift += channel, e_.after_scale += channel, e_.after_shift += channel;
+    applies_ = !p.layout.y_last && is_piecewise(e_.activation) &&
+               task.first_token % p.pixels() + task.tokens <= p.pixels();
+    const auto is_set = [](int32_t zero) { return zero != 0; };
+    has_zeros_ = std::any_of(tokens.zeros, tokens.zeros + task.tokens, is_set);
+    fits_floats_ = p.weight.columns() * 4 * 128 * 254 <= 1 << 24;
+    for (int v = 0; v < kCount; ++v) zeros_[v] = to_floats(load<Ints>(tokens.zeros + v * kWidth));
+  }
+
+  bool applies() const { return applies_; }
+
+  SPARSE_LAYERS_INLINE void write(size_t row, const Bits* sums) const {
+    Floats x[kCount];
+    if (!has_zeros_) {
+      SPARSE_LAYERS_EACH(v) x[v] = to_floats((Ints)sums[v]);
+    } else if (fits_floats_) {
+      const Floats row_sum = to_floats(Ints{} + row_sums_[row]);
+      SPARSE_LAYERS_EACH(v) x[v] = to_floats((Ints)sums[v]) - zeros_[v] * row_sum;
     } else {
-      SPARSE_LAYERS_UNROLL
-      for (int r = 0; r < kCount; ++r) {
-        const float* from = home(r);
-        SPARSE_LAYERS_UNROLL
-        for (int v = 0; v < kVectors; ++v) sum[r][v] = load<Bits>(from + v * kWidth);
+      const Bits row_sum = Bits{} + static_cast<uint32_t>(row_sums_[row]);
+      SPARSE_LAYERS_EACH(v) {
+        x[v] = to_floats((Ints)(sums[v] - load<Bits>(tokens_.zeros + v * kWidth) * row_sum));
       }
     }
-    const Part *part = slice.parts<Part>(), *end = part + slice.counts[lane / 4];
-    for (; part != end; ++part) add(*part, lane, block);
-    SPARSE_LAYERS_UNROLL
-    for (int r = 0; r < kCount; ++r) {
-      float* to = staged ? pinned(staged + (lane + r) * kStride) : home(r);
-      SPARSE_LAYERS_UNROLL
-      for (int v = 0; v < kVectors; ++v) store(to + v * kWidth, (Floats)sum[r][v]);
+    SPARSE_LAYERS_EACH(v)
+    x[v] = x[v] * load(tokens_.steps + v * kWidth) * e_.scale[row] + e_.shift[row];
+    if (e_.residual) {
+      const float* from = lines_.residual(row);
+      SPARSE_LAYERS_EACH(v)
+      x[v] += v < kCount - 1 ? load(from + v * kWidth) : tail_.load(from + v * kWidth);
     }
+    activate_piecewise(e_.activation, x);
+    if (e_.has_after) SPARSE_LAYERS_EACH(v) x[v] = x[v] * e_.after_scale[row] + e_.after_shift[row];
+    float* to = lines_.y(row);
+    SPARSE_LAYERS_EACH(v)
+    v < kCount - 1 ? store(to + v * kWidth, x[v]) : tail_.store(to + v * kWidth, x[v]);
   }
+
+ private:
+  Epilogue e_;
+  const OutputLines lines_;
+  const QuantizedTokens& tokens_;
+  const FirstLanes tail_;
+  const int32_t* const row_sums_;
+  Floats zeros_[kCount];
+  bool applies_, has_zeros_, fits_floats_;
 };
 
 // Multiplies a panel by the worker's tile. Channels-first outputs are written as soon as their rows
 // are complete, while the sums are in the first-level cache. Others stay in the worker's sums.
 template <int kVectors>
-void multiply_quad_tile(const Product& p, const Task& task, Panel panel, const Sums& all,
+void multiply_quad_tile(const Product& p, const Task& task, const uint32_t* at, const Sums& all,
                         const QuantizedTokens& tokens, Finisher<QuantizedTokens> finish,
-                        Worker& worker) {
-  using Rows = QuadRows<kVectors>;
-  alignas(kCacheLine) float staged[kLanes * Rows::kStride];
-  const int64_t columns = p.weight.columns(), pixels = p.pixels();
-  const int64_t corner =
-      (task.first_token / pixels * p.outputs() + all.channel) * pixels + task.first_token % pixels;
-  const float *y = p.y + corner, *residual = p.epilogue.residual;
+                        const Worker& worker) {
+  constexpr int kStride = kVectors * kWidth;
+  alignas(kCacheLine) float staged[kLanes * kStride];
+  uint8_t staged_rows[kLanes];
+  const int64_t columns = p.weight.columns(), block_columns = worker.grouped->block_columns;
+  const OutputLines lines(p, task, all);
+  const RowWriter<kVectors> writer(p, task, all.channel, tokens, lines);
+  const int rows = all.rows;
   float* sums = worker.sums;
-  Checksum checksum;
-  while (const QuadSlice* slice = panel.take<QuadSlice>(columns)) {
-    const float* block = pinned(worker.tile + size_t{slice->first_column} * Rows::kStride);
-    const bool finishes = slice->is_last && !p.channels_last;
-    const char* next = reinterpret_cast<const char*>(slice) + slice->bytes();
-    const int64_t share = slice->bytes() / kLanes * Rows::kCount;
-    for (size_t lane = 0, lanes = slice->lanes; lane < lanes; lane += Rows::kCount) {
-      // The first rows of a slice read all of its cache lines, so prefetch the next slice.
-      for (int64_t at = 0; at < share; at += kCacheLine) __builtin_prefetch(next + at);
-      next += share;
-      for (int r = 0; finishes && r < Rows::kCount; ++r) {
-        const int64_t at = slice->rows[lane + r] * pixels;
-        prefetch(y + at, Rows::kStride);
-        if (residual) prefetch(residual + corner + at, Rows::kStride);
+  for (int64_t first = 0; first < columns; first += block_columns) {
+    const float* block = worker.tile + first * kStride;
+    const int width = std::min(block_columns, columns - first);
+    const bool is_last = first + width == columns, finishes = is_last && !p.layout.y_last;
+    for (int row = 0; row < rows; row += kGroupRows) {
+      const RowGroup& group = *reinterpret_cast<const RowGroup*>(at);
+      if (is_last) lines.prefetch<kGroupRows, kStride>(row, group.rows);
+      GroupSums<kVectors> group_sums(group, first == 0 ? nullptr : sums);
+      at = group_sums.multiply(group, block, width);
+      if (is_last && writer.applies()) {
+        SPARSE_LAYERS_UNROLL
+        for (int r = 0; r < kGroupRows; ++r) {
+          if (row + r < rows) writer.write(group.rows[r], group_sums.row(r));
+        }
+        continue;
       }
-      float* to = finishes ? staged : nullptr;
-      if (slice->is_dense) {
-        Rows().template multiply<DenseStep>(*slice, lane, block, sums, to);
-      } else {
-        Rows().template multiply<QuadStep>(*slice, lane, block, sums, to);
+      const int lane = row % kLanes;
+      SPARSE_LAYERS_UNROLL
+      for (int r = 0; r < kGroupRows; ++r) {
+        group_sums.store_row(
+            r, finishes ? staged + (lane + r) * kStride : sums + size_t{group.rows[r]} * kStride);
       }
-    }
-    if (finishes) {
-      const auto is_outside = [&](uint8_t row) { return row >= all.rows; };
-      if (all.rows < kPanelRows &&
-          std::any_of(slice->rows, slice->rows + slice->lanes, is_outside)) {
-        worker.malformed = true;
-        return;
+      if (!finishes) continue;
+      std::memcpy(staged_rows + lane, group.rows, kGroupRows);
+      if (lane + kGroupRows == kLanes || row + kGroupRows >= all.rows) {
+        const int count = std::min(kLanes, all.rows - (row - lane));
+        finish(p, task, {staged, all.channel, count, kStride, staged_rows}, tokens);
       }
-      finish(p, task, {staged, all.channel, slice->lanes, all.stride, slice->rows}, tokens);
-    }
-    if (task.first_token == 0) checksum.add(slice, slice->bytes());
-  }
-  worker.checksum += checksum.total();
-  worker.malformed |= !panel.finished();
-}
-
-// Multiplies a slice by one token, vectorised over its rows. The block of inputs is held in kPairs
-// pairs of vectors. If kPairs is 0, each quad's input is loaded from memory.
-template <int kPairs, typename Part>
-SPARSE_LAYERS_INLINE void multiply_quad_steps(const QuadSlice& slice, const float* block, Bits* sum,
-                                              Checksum& checksum) {
-  const HeldBlock<kPairs> inputs(block);
-  const Part* steps = slice.parts<Part>();
-  for (int i = 0, count = slice.counts[0]; i < count; ++i) {
-    prefetch_far_ahead(steps + i);
-    checksum.add(steps + i, sizeof(Part));
-    SPARSE_LAYERS_UNROLL
-    for (int v = 0; v < kLanes / kWidth; ++v) {
-      Bits x;
-      if constexpr (std::is_same_v<Part, DenseStep>) {
-        x = Bits{} + load<uint32_t>(block + i);
-      } else {
-        x = (Bits)inputs.at(steps[i].columns + v * kWidth);
-      }
-      // A separate addition has a shorter latency than the dot product.
-      sum[v] += dot(Bits{}, x, load<Bits>(steps[i].values + v * kWidth));
     }
   }
-}
-
-// Multiplies a panel by one token, into the worker's sums. This is memory-bound.
-void multiply_quad_token(Panel panel, const PackedWeight& weight, Worker& worker) {
-  constexpr int kPairs = kWidth == kLanes ? 2 : 0;
-  uint32_t sums[kPanelRows] = {};
-  Checksum checksum;
-  while (const QuadSlice* slice = panel.take<QuadSlice>(weight.columns())) {
-    const float* block = pinned(worker.tile + slice->first_column);
-    Bits sum[kLanes / kWidth] = {};
-    checksum.add(slice, sizeof *slice);
-    if (slice->is_dense) {
-      multiply_quad_steps<0, DenseStep>(*slice, block, sum, checksum);
-    } else if (weight.block_columns <= 2 * kPairs * kWidth) {
-      multiply_quad_steps<kPairs, QuadStep>(*slice, block, sum, checksum);
-    } else if (weight.block_columns <= 4 * kPairs * kWidth) {
-      multiply_quad_steps<2 * kPairs, QuadStep>(*slice, block, sum, checksum);
-    } else {
-      multiply_quad_steps<0, QuadStep>(*slice, block, sum, checksum);
-    }
-    uint32_t lanes[kLanes];
-    std::memcpy(lanes, sum, sizeof lanes);
-    for (int lane = 0; lane < kLanes; ++lane) sums[slice->rows[lane]] += lanes[lane];
-  }
-  std::memcpy(worker.sums, sums, sizeof sums);
-  worker.checksum += checksum.total();
-  worker.malformed |= !panel.finished();
 }

@@ -33,6 +33,8 @@ Shape padded(Shape mask) {
   return mask;
 }
 
+bool fits(int64_t size, int64_t wanted) { return size == wanted || size == 1; }
+
 // Returns the size that two sizes broadcast to, if they can.
 int64_t broadcast(int64_t size, int64_t other) {
   return size == 1 || (size == kUnknown && other > 1) ? other : size;
@@ -69,7 +71,6 @@ std::vector<Tensor> attention(const Tensor& given_q, const Tensor& given_k, cons
     const Shape out = in_order(y.shape(), axes, kOutputs),
                 queries = in_order(q.shape(), axes, kQueries);
     const Shape keys = in_order(k.shape(), axes, kKeys), rows = in_order(v.shape(), axes, kValues);
-    const auto fits = [](int64_t size, int64_t wanted) { return size == wanted || size == 1; };
     bool matches = keys[3] == queries[3] && rows[2] == broadcast(keys[2], masks[3]) &&
                    fits(masks[2], out[2]) && fits(masks[3], rows[2]);
     for (const Shape& shape : {queries, keys, rows, masks}) {

@@ -19,7 +19,7 @@ class OutputPool : public phi::Allocator {
 
  private:
   static constexpr size_t kMostKept = size_t{1} << 28;
-  static constexpr std::align_val_t kAlignment{64};
+  static constexpr std::align_val_t kAlignment{kCacheLine};
 
   struct Block {
     void* data;
@@ -65,4 +65,29 @@ Tensor new_tensor(const Shape& shape) {
   const std::shared_ptr<phi::DenseTensor> tensor = blank_tensor();
   tensor->Resize(dims).AllocateFrom(pool, DataType::FLOAT32);
   return Tensor(tensor);
+}
+
+// Returns the cache that belongs to a packed weight. An operator has no state of its own, so caches
+// are found by the weight's address, and dropped some calls after its memory has been freed.
+std::shared_ptr<GroupedCache> cache_for(const Tensor& packed) {
+  constexpr int kCallsPerSweep = 1024;
+  struct Entry {
+    std::weak_ptr<phi::Allocation> memory;
+    std::shared_ptr<GroupedCache> cache;
+  };
+  static std::mutex mutex;
+  static auto& entries = *new std::map<const void*, Entry>;
+  static int calls = 0;
+  const std::lock_guard<std::mutex> lock(mutex);
+  auto found = entries.find(packed.data());
+  if (found == entries.end() || found->second.memory.expired() || ++calls == kCallsPerSweep) {
+    calls = 0;
+    for (auto at = entries.begin(); at != entries.end();) {
+      at = at->second.memory.expired() ? entries.erase(at) : std::next(at);
+    }
+    const auto& memory =
+        phi::DenseTensorUtils::GetHolder(static_cast<const phi::DenseTensor&>(*packed.impl()));
+    found = entries.emplace(packed.data(), Entry{memory, std::make_shared<GroupedCache>()}).first;
+  }
+  return found->second.cache;
 }

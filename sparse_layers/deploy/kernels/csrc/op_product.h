@@ -1,27 +1,32 @@
 // The operators that multiply by a packed weight. A part of operator.cc.
 
-// Validates the arguments, and applies `steps` to the product of a packed weight and x.
-Tensor product(const Tensor& given, const Tensor& packed, int inputs, int outputs,
-               const std::vector<int>& window, bool channels_last,
-               const std::function<void(Steps&)>& add_steps) {
-  const Tensor x = plain(given);
-  const float* input = values<float>(x, "input");
+// Opens a packed weight, and checks that it belongs to a layer of these sizes.
+PackedWeight weight_for(const Tensor& packed, int inputs, int outputs, const Geometry& geometry) {
   const PackedWeight weight(values<uint8_t>(packed, "packed weight", DataType::UINT8),
                             packed.numel());
+  require(weight.groups * weight.channels == inputs && weight.groups * weight.rows == outputs &&
+              weight.taps == geometry.down.kernel * geometry.across.kernel,
+          "the packed weight belongs to a layer of another shape");
+  return weight;
+}
+
+// Validates the arguments, and applies `steps` to the product of a packed weight and x.
+Tensor product(const Tensor& given, const Tensor& packed, int inputs, int outputs,
+               const std::vector<int>& window, bool channels_last, const Steps& steps) {
+  const Tensor x = plain(given);
+  const float* input = values<float>(x, "input");
   const Geometry geometry(x.shape(), inputs, outputs, window, channels_last);
   const auto& [images, down, across, shape] = geometry;
-  require(weight.groups * weight.channels == inputs && weight.groups * weight.rows == outputs &&
-              weight.taps == down.kernel * across.kernel,
-          "the packed weight belongs to a layer of another shape");
-  Steps steps(outputs);
-  add_steps(steps);
+  const PackedWeight weight = weight_for(packed, inputs, outputs, geometry);
+  const std::shared_ptr<GroupedCache> cache = cache_for(packed);
   // With one pixel in and out, both layouts are the same, and channels-last copies faster.
   const bool last = channels_last || (down.in * across.in == 1 && down.out * across.out == 1);
   Tensor y = new_tensor(shape);
   Epilogue epilogue = steps.epilogue();
   if (!steps.residual.defined() || steps.residual.shape() == shape) {
     if (y.numel() > 0)
-      compute({weight, images, down, across, last, input, epilogue, y.data<float>()});
+      compute(
+          {weight, *cache, images, down, across, {last, last}, input, epilogue, y.data<float>()});
     return y;
   }
 
@@ -29,7 +34,8 @@ Tensor product(const Tensor& given, const Tensor& packed, int inputs, int output
   const Steps none(outputs);
   Epilogue before = none.epilogue();
   std::swap(before.scale, epilogue.scale), std::swap(before.shift, epilogue.shift);
-  if (y.numel() > 0) compute({weight, images, down, across, last, input, before, y.data<float>()});
+  if (y.numel() > 0)
+    compute({weight, *cache, images, down, across, {last, last}, input, before, y.data<float>()});
   y = paddle::experimental::add(y, steps.residual);
   const Shape sum = y.shape();
   require(sum.size() == shape.size() && sum[channels_last ? sum.size() - 1 : 1] == outputs,
@@ -58,11 +64,12 @@ std::vector<Shape> product_shape(Shape x, int inputs, int outputs, const std::ve
 std::vector<Tensor> layer(const Tensor& x, const std::vector<Tensor>& operands, int inputs,
                           int outputs, const std::vector<int>& window, bool channels_last,
                           const std::string& steps, const std::vector<float>& numbers) {
-  require(!operands.empty(), "the operator has no packed weight");
   return guarded([&] {
-    return product(x, operands[0], inputs, outputs, window, channels_last, [&](Steps& folded) {
-      folded.parse(steps, operands.data() + 1, operands.data() + operands.size(), numbers);
-    });
+    Arguments arguments(operands, numbers);
+    const Tensor& packed = arguments.tensor();
+    Steps folded(outputs);
+    folded.parse(steps, arguments);
+    return product(x, packed, inputs, outputs, window, channels_last, folded);
   });
 }
 
@@ -80,14 +87,14 @@ std::vector<Tensor> fixed_layer(const Tensor& x, const Tensor& packed, Optional<
                                 const std::vector<int>& window, bool channels_last, float epsilon,
                                 const std::string& activation) {
   return guarded([&] {
-    return product(x, packed, inputs, outputs, window, channels_last, [&](Steps& steps) {
-      if (bias) steps.add(*bias);
-      if (mean && variance) steps.standardize(*mean, *variance, epsilon);
-      if (gamma) steps.multiply(*gamma);
-      if (beta) steps.add(*beta);
-      if (residual) steps.add_residual(*residual);
-      steps.activate(activation);
-    });
+    Steps steps(outputs);
+    if (bias) steps.add(*bias);
+    if (mean && variance) steps.standardize(*mean, *variance, epsilon);
+    if (gamma) steps.multiply(*gamma);
+    if (beta) steps.add(*beta);
+    if (residual) steps.add_residual(*residual);
+    steps.activate(activation);
+    return product(x, packed, inputs, outputs, window, channels_last, steps);
   });
 }
 

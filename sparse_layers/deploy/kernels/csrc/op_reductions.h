@@ -92,19 +92,20 @@ std::vector<Shape> layer_norm_shape(const Shape& x, const Shape&, const Shape&, 
 }
 
 // Normalises along the last axis.
-std::vector<Tensor> layer_norm(const Tensor& given, const Tensor& gamma, const Tensor& beta,
+Tensor normalized(const Tensor& given, const Factor& gamma, const Factor& beta, float epsilon) {
+  const Tensor x = plain(given);
+  const Shape shape = x.shape();
+  const int64_t length = gamma.count;
+  require(!shape.empty() && shape.back() == length && beta.count == length,
+          "this layer norm needs ", length, " inputs along the last axis, got shape ", shape);
+  Tensor y = new_tensor(shape);
+  if (y.numel() == 0) return y;
+  compute(LayerNorm{y.numel() / length, length, values<float>(x, "input"), gamma.data, beta.data,
+                    epsilon, y.data<float>()});
+  return y;
+}
+
+std::vector<Tensor> layer_norm(const Tensor& x, const Tensor& gamma, const Tensor& beta,
                                float epsilon) {
-  return guarded([&] {
-    const Tensor x = plain(given);
-    const Shape shape = x.shape();
-    const int64_t length = gamma.numel();
-    require(!shape.empty() && shape.back() == length && beta.numel() == length,
-            "this layer norm needs ", length, " inputs along the last axis, got shape ", shape);
-    Tensor y = new_tensor(shape);
-    if (y.numel() == 0) return y;
-    compute(LayerNorm{y.numel() / length, length, values<float>(x, "input"),
-                      values<float>(gamma, "norm's weight"), values<float>(beta, "norm's bias"),
-                      epsilon, y.data<float>()});
-    return y;
-  });
+  return guarded([&] { return normalized(x, gamma, beta, epsilon); });
 }

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
-#include <functional>
 #include <iterator>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -22,7 +22,9 @@
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/enforce.h"
 #include "paddle/phi/core/kernel_factory.h"
+#include "paddle/phi/core/tensor_utils.h"
 
+#include "chain.h"
 #include "compute.h"
 
 namespace sparse_layers {
@@ -36,6 +38,8 @@ namespace {
 #include "op_product.h"
 #include "op_reductions.h"
 #include "op_attention.h"
+#include "op_chain.h"
+#include "op_chain_run.h"
 #include "op_resize.h"
 
 // Paddle reads the inputs of an operator from these functions' signatures.
@@ -43,6 +47,7 @@ using Type = const DataType&;
 using Types = std::vector<DataType>;
 using Maybe = Optional<DataType>;
 Types layer_type(Type, const Types&) { return {DataType::FLOAT32}; }
+Types chain_type(Type, const Types&, Type) { return {DataType::FLOAT32}; }
 Types unary_type(Type) { return {DataType::FLOAT32}; }
 Types gate_type(Type, Type) { return {DataType::FLOAT32}; }
 Types layer_norm_type(Type, Type, Type) { return {DataType::FLOAT32}; }
@@ -75,6 +80,20 @@ PD_BUILD_OP(sparse_layers_layer)
     .SetInferDtypeFn(PD_INFER_DTYPE(sparse_layers::layer_type));
 
 PD_BUILD_GRAD_OP(sparse_layers_layer)
+    .Inputs({"X", paddle::Grad("Out")})
+    .Outputs({paddle::Grad("X")})
+    .SetKernelFn(PD_KERNEL(sparse_layers::backward));
+
+PD_BUILD_OP(sparse_layers_chain)
+    .Inputs({"X", paddle::Vec("Operands"), "Factors"})
+    .Attrs({"links: std::vector<int>", "steps: std::vector<std::string>",
+            "numbers: std::vector<float>", "lengths: std::vector<int>"})
+    .Outputs({"Out"})
+    .SetKernelFn(PD_KERNEL(sparse_layers::chain))
+    .SetInferShapeFn(PD_INFER_SHAPE(sparse_layers::chain_shape))
+    .SetInferDtypeFn(PD_INFER_DTYPE(sparse_layers::chain_type));
+
+PD_BUILD_GRAD_OP(sparse_layers_chain)
     .Inputs({"X", paddle::Grad("Out")})
     .Outputs({paddle::Grad("X")})
     .SetKernelFn(PD_KERNEL(sparse_layers::backward));

@@ -25,12 +25,14 @@ struct Header {
   uint64_t balance;  // makes the words before the first panel add up to zero
 };
 
-}  // namespace
-
-void throw_damaged(const char* how) {
+[[noreturn]] void throw_damaged(const char* how) {
   throw std::invalid_argument(std::string("the packed weight is damaged (") + how +
                               "); restore the file, or call accelerate again");
 }
+
+}  // namespace
+
+void throw_out_of_bounds() { throw_damaged("a slice is out of bounds"); }
 
 PackedWeight::PackedWeight(const uint8_t* data, int64_t size) : bytes(size), data_(data) {
   if (size < kLine) throw_damaged("it is cut short");
@@ -47,7 +49,7 @@ PackedWeight::PackedWeight(const uint8_t* data, int64_t size) : bytes(size), dat
                                 "; upgrade sparse_layers, unless the weight is damaged");
   }
   groups = header.groups, rows = header.rows, channels = header.channels, taps = header.taps;
-  kind = header.kind, block_columns = header.block_columns, panel_checksum = header.panel_checksum;
+  kind = header.kind, block_columns = header.block_columns, panel_checksum_ = header.panel_checksum;
   if (kind > (header.version == 1 ? Kind::kFloat32 : Kind::kDepthwise)) {
     throw_damaged("its kind is unknown");
   }
@@ -80,6 +82,21 @@ PackedWeight::PackedWeight(const uint8_t* data, int64_t size) : bytes(size), dat
       std::any_of(directory_, last + 1, [](uint64_t offset) { return offset % kAlignment != 0; })) {
     throw_damaged("its directory is out of order");
   }
+}
+
+void PackedWeight::check(uint64_t checksum) const {
+  if (checksum != panel_checksum_) throw_damaged("its checksum is wrong");
+}
+
+uint64_t PackedWeight::fingerprint() const {
+  // A checksum would stay the same if the quads changed places, so some of those count too.
+  constexpr int64_t kSamples = 16;
+  const auto* words = reinterpret_cast<const uint64_t*>(data_);
+  uint64_t hash = 0;
+  const auto mix = [&](uint64_t word) { hash = (hash ^ word ^ hash >> 32) * 0x9E3779B97F4A7C15; };
+  std::for_each(words, words + sizeof(Header) / 8, mix);
+  for (int64_t i = 1; i <= kSamples; ++i) mix(words[(bytes / 8 - 1) * i / kSamples]);
+  return hash;
 }
 
 }  // namespace sparse_layers

@@ -2,6 +2,7 @@
 // damaged, so any offset that passes these checks must be safe to read.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace sparse_layers {
@@ -111,11 +112,10 @@ class PackedWeight {
   Kind kind;
   int64_t bytes;
   int64_t groups;
-  int64_t rows;       // outputs of one group
-  int64_t channels;   // inputs of one group
-  int64_t taps;       // kernel positions
-  int block_columns;  // of an int8 weight
-  uint64_t panel_checksum;
+  int64_t rows;                       // outputs of one group
+  int64_t channels;                   // inputs of one group
+  int64_t taps;                       // kernel positions
+  int block_columns;                  // of an int8 weight
   const float* scales = nullptr;      // of an int8 weight: one for each output
   const int32_t* row_sums = nullptr;  // of an int8 weight: the sum of each output's integers
   const float* filters = nullptr;     // of a depthwise weight: [outputs][taps]
@@ -125,17 +125,27 @@ class PackedWeight {
   int64_t panels_per_group() const {
     return kind == Kind::kDepthwise ? 0 : (rows + kPanelRows - 1) / kPanelRows;
   }
+  int rows_of_panel(int64_t index) const {
+    return std::min<int64_t>(kPanelRows, rows - index * kPanelRows);
+  }
   Panel panel(int64_t group, int64_t index) const {
     const uint64_t* bounds = directory_ + group * panels_per_group() + index;
     return {data_ + bounds[0], data_ + bounds[1]};
   }
 
+  // Throws unless this is the sum of the panels' words.
+  void check(uint64_t checksum) const;
+
+  // Returns a number that tells this weight from others, without reading all of it.
+  uint64_t fingerprint() const;
+
  private:
+  uint64_t panel_checksum_;
   const uint8_t* data_;
   const uint64_t* directory_;
 };
 
-// Throws std::invalid_argument to say that the packed weight is damaged, and how.
-[[noreturn]] void throw_damaged(const char* how);
+// Throws std::invalid_argument to say that a slice of the packed weight is damaged.
+[[noreturn]] void throw_out_of_bounds();
 
 }  // namespace sparse_layers

@@ -16,7 +16,7 @@ namespace {
 #ifdef __x86_64__
 // The instruction sets that the processor has, and whose registers the system saves.
 struct Features {
-  bool avx2 = false, avx512 = false, avx512_bytes = false, vnni = false;
+  bool avx2 = false, avx_vnni = false, avx512 = false, avx512_bytes = false, vnni = false;
 };
 
 // Not __builtin_cpu_supports, which in many GCC releases finds nothing on Hygon and Zhaoxin.
@@ -32,6 +32,8 @@ Features read_features() {
   has.avx512 = has.avx2 && (saved & kZmmState) == kZmmState && (b & bit_AVX512F);
   has.avx512_bytes = has.avx512 && (b & bit_AVX512BW);
   has.vnni = has.avx512_bytes && (c & bit_AVX512VNNI);
+  constexpr unsigned kAvxVnni = 1 << 4;
+  has.avx_vnni = has.avx2 && a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & kAvxVnni);
   return has;
 }
 #endif
@@ -45,6 +47,9 @@ std::vector<Path> usable_paths() {
   if (has.avx512) {
     paths.push_back({"avx512", kAvx512Float32, has.avx512_bytes ? kAvx512Int8 : kAvx2Int8});
   }
+#ifdef SPARSE_LAYERS_HAS_AVX_VNNI
+  if (has.avx_vnni) paths.push_back({"avxvnni", kAvx2Float32, kAvxVnniInt8});
+#endif
   if (has.avx2) paths.push_back({"avx2", kAvx2Float32, kAvx2Int8});
 #endif
   paths.push_back({"portable", kPortableFloat32, kPortableInt8});

@@ -15,9 +15,13 @@
 
 #include "compute.h"
 
+// Older compilers come with assemblers that lack these instructions.
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 13)
+#define SPARSE_LAYERS_HAS_AVX_VNNI
+#endif
+
 namespace sparse_layers {
 
-constexpr int kCacheLine = 64;
 constexpr int kTileTokens = 64;  // the most that any path puts in a tile
 constexpr int kSlack = 16;       // floats around a scratch plane, for vectors that overhang it
 
@@ -55,24 +59,20 @@ struct PaddedPlane {
   }
 };
 
-// How floats become bytes: byte = round(x * inverse) + zero, and x is about step * (byte - zero).
-struct Quantizer {
-  float step, inverse;
-  int32_t zero;
-};
-
 // The input of an int8 convolution that is not pointwise, quantised once for all its tiles.
 struct QuantizedImages {
   PaddedPlane plane;
   const int64_t* tap_offsets;
-  Quantizer* quantizers;  // [images][groups]
-  float* quads;           // [images][groups][quads][plane.size], as 32-bit words
+  const Quantizer* quantizers;  // [images][groups]
+  float* quads;                 // [images][groups][quads][plane.size], as 32-bit words
 };
 
 // Whether a product takes the kernel for one token, whose tile has a stride of 1.
 inline bool is_single(const Product& p) {
-  return p.tokens() == 1 &&
-         (p.weight.kind == Kind::kFloat32 || (p.weight.taps == 1 && p.channels_last));
+  const bool is_contiguous = p.pitches.y == 1 && p.pitches.residual == 1;
+  return p.tokens() == 1 && is_contiguous &&
+         (p.weight.kind == Kind::kFloat32 ||
+          (p.weight.taps == 1 && p.layout.x_last && p.layout.y_last));
 }
 
 // A unit of work: a range of panels of one group, for one tile of tokens.
@@ -87,6 +87,7 @@ struct Worker {
   float* sums;   // [kPanelRows][kTileTokens]
   float* spare;  // for an int8 pointwise layer: [channels + 64][kTileTokens]
   const QuantizedImages* images;  // for any other int8 layer
+  const GroupedWeight* grouped;   // for int8, unless there is a single token
   uint64_t checksum;
   bool malformed;
 };
@@ -100,6 +101,7 @@ struct ProductKernel {
 
 struct Int8Kernels {
   ProductKernel product;
+  Grouping grouping;
   // Both take the index of an image and group.
   Quantizer (*measure)(const Product&, int64_t part);
   void (*quantize)(const Product&, const QuantizedImages&, int64_t part, int64_t quad,
@@ -113,7 +115,7 @@ struct FilterBuffers {
   const int64_t* tap_offsets;
   int64_t batch;
   float* padded;  // [batch][plane.size], and slack
-  float* sums;    // [batch][pixels], and slack
+  float* sums;    // [pixels], and slack
 };
 
 // Each kernel but the product takes a range of planes, rows or tiles.
@@ -128,7 +130,7 @@ struct Float32Kernels {
 };
 
 extern const Float32Kernels kPortableFloat32, kAvx2Float32, kAvx512Float32;
-extern const Int8Kernels kPortableInt8, kAvx2Int8, kAvx512Int8, kVnniInt8;
+extern const Int8Kernels kPortableInt8, kAvx2Int8, kAvxVnniInt8, kAvx512Int8, kVnniInt8;
 
 struct Path {
   const char* name;

@@ -6,14 +6,15 @@ SPARSE_LAYERS_INLINE void fill(float* to, int64_t count, Floats value) {
   FirstLanes(count).store(to, value);
 }
 
-// Copies `count` consecutive planes into their padded forms, and leaves the padding as it is.
-inline void pad_planes(const PaddedPlane& plane, const float* x, int64_t count, float* padded) {
+// Copies `count` planes, `x_pitch` apart, into their padded forms, and leaves the padding as it is.
+inline void pad_planes(const PaddedPlane& plane, const float* x, int64_t count, int64_t x_pitch,
+                       float* padded) {
   const int64_t width = plane.across.in, height = plane.down.in, left = plane.across.padding;
   const int64_t pitch = plane.pitch, size = plane.size;
   const auto for_each_row = [&](auto copy) __attribute__((always_inline)) {
     float* first = padded + plane.down.padding * pitch;
-    for (int64_t i = 0; i < count; ++i, first += size) {
-      for (int64_t row = 0; row < height; ++row, x += width) copy(x, first + row * pitch);
+    for (int64_t i = 0; i < count; ++i, first += size, x += x_pitch) {
+      for (int64_t row = 0; row < height; ++row) copy(x + row * width, first + row * pitch);
     }
   };
   if (plane.across.stride == 1) {

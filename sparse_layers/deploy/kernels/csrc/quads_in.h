@@ -53,8 +53,8 @@ inline void quantize_channels_last(const Product& p, const Task& task, int strid
            tokens);
   };
   if (stride == 1) return quantize(0, worker.tile);
-  for (int first = 0; first < stride; first += kStripLanes) {
-    for (int i = 0; i < kStripLanes; ++i) quantize(first + i, worker.spare + i * pitch);
+  for (int first = 0; first < stride; first += kWidth) {
+    for (int i = 0; i < kWidth; ++i) quantize(first + i, worker.spare + i * pitch);
     for (int64_t quad = 0; quad < quads; quad += 4) {
       const float* from = worker.spare + quad;
       transpose([&](int i) { return from + i * pitch; }, worker.tile + quad * stride + first,
@@ -129,18 +129,18 @@ inline void unfold_images(const Product& p, const Task& task, int stride, Worker
 inline void fill_quads(const Product& p, const Task& task, int stride, Worker& worker,
                        QuantizedTokens& tokens) {
   if (worker.images) return unfold_images(p, task, stride, worker, tokens);
-  if (p.channels_last) return quantize_channels_last(p, task, stride, worker, tokens);
+  if (p.layout.x_last) return quantize_channels_last(p, task, stride, worker, tokens);
   const int64_t image = task.first_token / p.pixels(), pixel = task.first_token % p.pixels();
   const auto is_plain = [](const Axis& a) { return a.stride == 1 && a.in == a.out; };
   const float* x = worker.spare;
   int64_t pitch = stride;
   if (is_plain(p.down) && is_plain(p.across) && pixel + task.tokens <= p.pixels()) {
-    pitch = p.pixels();
+    pitch = p.pitches.x;
     x = p.x + (image * p.inputs() + task.group * p.weight.channels) * pitch + pixel;
   } else {
     fill_tile(p, task, stride, worker.spare);
   }
-  with_vectors(stride / kWidth, [&](auto count) {
+  with_vectors<kQuadVectors>(stride / kWidth, [&](auto count) {
     quantize_channels_first<count()>(x, pitch, p.weight.channels, task.tokens, worker.tile, tokens);
   });
 }

@@ -89,12 +89,15 @@ SPARSE_LAYERS_INLINE Quantizer quantize_row(const float* x, int64_t count, float
 Quantizer measure_image(const Product& p, int64_t part) {
   const int64_t pixels = p.down.in * p.across.in, channels = p.weight.channels;
   Range range;
-  if (p.channels_last && p.weight.groups > 1) {
+  if (p.layout.x_last && p.weight.groups > 1) {
     const int64_t image = part / p.weight.groups, group = part % p.weight.groups;
     const float* x = p.x + image * pixels * p.inputs() + group * channels;
     for (int64_t pixel = 0; pixel < pixels; ++pixel) range.add(x + pixel * p.inputs(), channels);
-  } else {
+  } else if (p.pitches.x == pixels) {
     range.add(p.x + part * channels * pixels, channels * pixels);
+  } else {
+    for (int64_t i = 0; i < channels; ++i)
+      range.add(p.x + (part * channels + i) * p.pitches.x, pixels);
   }
   range.merge_lanes();
   return range.quantizers().first();
@@ -105,12 +108,13 @@ void quantize_plane(const Product& p, const QuantizedImages& images, int64_t par
                     float* spare) {
   const int64_t pixels = p.down.in * p.across.in, channels = p.weight.channels;
   const int64_t image = part / p.weight.groups, first = part % p.weight.groups * channels;
-  const int64_t pixel_step = p.channels_last ? p.inputs() : 1;
+  const int64_t pixel_step = p.layout.x_last ? p.inputs() : 1;
   const float* planes[4];
   for (int i = 0; i < 4; ++i) {
     // A channel past the last has zero weights, so any values will do.
     const int64_t channel = first + std::min(4 * quad + i, channels - 1);
-    planes[i] = p.x + image * pixels * p.inputs() + channel * (p.channels_last ? 1 : pixels);
+    planes[i] =
+        p.x + image * p.pitches.x * p.inputs() + channel * (p.layout.x_last ? 1 : p.pitches.x);
   }
   const Floats inverse = splat(images.quantizers[part].inverse);
   const Bits zero = Bits{} + static_cast<uint32_t>(images.quantizers[part].zero);
@@ -123,5 +127,5 @@ void quantize_plane(const Product& p, const QuantizedImages& images, int64_t par
   }
   float* padded = images.quads + (part * p.weight.quads() + quad) * images.plane.size;
   fill(padded, images.plane.size, (Floats)(zero * 0x01010101));
-  pad_planes(images.plane, spare, 1, padded);
+  pad_planes(images.plane, spare, 1, pixels, padded);
 }

@@ -44,7 +44,12 @@ void softmax_rows(const Softmax& s, int64_t row, int64_t end) {
     for (int distance = kWidth / 2; distance > 0; distance /= 2) {
       most = larger(most, pick(most, lane_numbers() ^ distance));
     }
-    const auto weight = [&](Floats v) { return v - most < -60 ? Floats{} : exponential(v - most); };
+    const auto weight = [&](Floats score) __attribute__((always_inline)) {
+      const Floats power = (score - most) * kLog2E;
+      Floats one[] = {at_least(power, -kMostPower)};
+      power_of_two(one);
+      return power < -kMostPower ? Floats{} : one[0];
+    };
     for (int64_t at = 0; at < whole; at += kWidth) store(y + at, weight(load(x + at)));
     tail.store(y + whole, weight(last));
     const Floats inverse = 1 / sum_over(y, length, [&](Floats value) { return value; });
@@ -61,32 +66,36 @@ void normalize_rows(const LayerNorm& given, int64_t row, int64_t end) {
     const Floats mean = mean_of(x, n.length);
     const Floats squares = sum_over(x, n.length, [&](Floats v) { return (v - mean) * (v - mean); });
     const float scale = 1 / std::sqrt(squares[0] / n.length + n.epsilon);
-    const auto outputs = [&](int64_t at, const auto& lanes) __attribute__((always_inline)) {
-      return (lanes.load(x + at) - mean) * scale * lanes.load(n.gamma + at) +
-             lanes.load(n.beta + at);
-    };
-    int64_t at = 0;
-    for (; at + kWidth <= n.length; at += kWidth) store(y + at, outputs(at, AllLanes()));
-    const FirstLanes tail(n.length - at);
-    tail.store(y + at, outputs(at, tail));
+    for_each_vector(
+        n.length, [&](int64_t at, const auto& lanes) __attribute__((always_inline)) {
+          const Floats normal = (lanes.load(x + at) - mean) * scale;
+          lanes.store(y + at, normal * lanes.load(n.gamma + at) + lanes.load(n.beta + at));
+        });
   }
 }
 
-// Writes planes `first` to `end` of y, each of `pixels` values, from their sums.
+// Writes `count` outputs of one channel from their sums, which may lie in their place.
 template <Activation kActivation>
-void finish_planes(const Epilogue e, int64_t channels, int64_t pixels, const float* sums,
-                   int64_t first, int64_t end, float* y) {
-  for (int64_t channel = first % channels; first < end; ++first, sums += pixels) {
-    finish_line<kActivation, false>(FloatLine{sums}, e, channel, first * pixels, pixels, y);
-    if (++channel == channels) channel = 0;
-  }
+SPARSE_LAYERS_INLINE void finish_plane(const Epilogue& e, int64_t channel, const float* sums,
+                                       const float* residual, int64_t count, float* y) {
+  const Factors factors(e, channel, EveryLane());
+  for_each_vector(
+      count, [&](int64_t at, const auto& lanes) __attribute__((always_inline)) {
+        factors.finish<kActivation>(lanes.load(sums + at), within(residual, at), y + at, lanes);
+      });
 }
 
 // Writes rows `first` to `end` of y, each with one value for each channel.
 template <Activation kActivation>
 void finish_tokens(const Elementwise job, int64_t first, int64_t end) {
   for (int64_t at = first * job.channels; first < end; ++first, at += job.channels) {
-    finish_line<kActivation, true>(FloatLine{job.x + at}, job.epilogue, 0, at, job.channels, job.y);
+    for_each_vector(
+        job.channels, [&](int64_t i, const auto& lanes) __attribute__((always_inline)) {
+          Factors(job.epilogue, i, EachLane{lanes})
+              .template finish<kActivation>(lanes.load(job.x + at + i),
+                                            within(job.epilogue.residual, at + i), job.y + at + i,
+                                            lanes);
+        });
   }
 }
 
@@ -94,7 +103,9 @@ void finish_tokens(const Elementwise job, int64_t first, int64_t end) {
 void finish_lines(const Elementwise& job, int64_t first, int64_t end) {
   specialised(job.epilogue.activation, [&](auto kind) {
     if (job.inner == 1) return finish_tokens<kind()>(job, first, end);
-    finish_planes<kind()>(job.epilogue, job.channels, job.inner, job.x + first * job.inner, first,
-                          end, job.y);
+    for (int64_t at = first * job.inner; first < end; ++first, at += job.inner) {
+      finish_plane<kind()>(job.epilogue, first % job.channels, job.x + at,
+                           within(job.epilogue.residual, at), job.inner, job.y + at);
+    }
   });
 }

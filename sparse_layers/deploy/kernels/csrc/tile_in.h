@@ -7,11 +7,11 @@ constexpr int64_t kOutside = -1;
 class Windows {
  public:
   Windows(const Product& p, const Task& task) : p_(p), tokens_(task.tokens) {
-    const int64_t plane = p.down.in * p.across.in, channel = task.group * p.weight.channels;
+    const int64_t plane = p.pitches.x, channel = task.group * p.weight.channels;
     int64_t image = task.first_token / p.pixels(), pixel = task.first_token % p.pixels();
     int64_t row = pixel / p.across.out, column = pixel % p.across.out;
     for (int token = 0; token < tokens_; ++token) {
-      origin_[token] = image * plane * p.inputs() + channel * (p.channels_last ? 1 : plane);
+      origin_[token] = image * plane * p.inputs() + channel * (p.layout.x_last ? 1 : plane);
       top_[token] = row * p.down.stride - p.down.padding;
       left_[token] = column * p.across.stride - p.across.padding;
       if (++column == p.across.out) column = 0, ++row;
@@ -23,7 +23,7 @@ class Windows {
   void locate(int64_t tap, int count, int64_t* offsets) const {
     const int64_t down = tap / p_.across.kernel * p_.down.dilation;
     const int64_t across = tap % p_.across.kernel * p_.across.dilation;
-    const int64_t step = p_.channels_last ? p_.inputs() : 1;
+    const int64_t step = p_.layout.x_last ? p_.inputs() : 1;
     for (int token = 0; token < tokens_; ++token) {
       const int64_t row = top_[token] + down, column = left_[token] + across;
       const bool inside = 0 <= row && row < p_.down.in && 0 <= column && column < p_.across.in;
@@ -72,8 +72,8 @@ struct Source {
 
 // Fills the tile's rows for one kernel position, from a channels-first input.
 inline void copy_channels_first(const Product& p, const int64_t* offsets, int stride, float* to) {
-  const int64_t plane = p.down.in * p.across.in, last = p.images * p.inputs() * plane - kWidth;
-  const int64_t channels = p.weight.channels;
+  const int64_t plane = p.pitches.x, channels = p.weight.channels;
+  const int64_t last = (p.images * p.inputs() - 1) * plane + p.down.in * p.across.in - kWidth;
   const float* x = p.x;
   const int vectors = stride / kWidth;
   Source sources[kTileVectors];
@@ -94,6 +94,35 @@ inline void copy_channels_first(const Product& p, const int64_t* offsets, int st
   }
 }
 
+// The same for a stride of two, as runs of tokens in one row. It may write a vector too many.
+inline void copy_alternate(const Product& p, const int64_t* offsets, int stride, float* to) {
+  struct Run {
+    int64_t from;
+    int token;
+    FirstLanes low, high;
+  } runs[kTileTokens];
+  int count = 0;
+  for (int token = 0, length; token < stride; token += length) {
+    const int64_t from = offsets[token];
+    const auto continues = [&](int i) {
+      return offsets[token + i] == (from == kOutside ? from : from + 2 * i);
+    };
+    for (length = 1; length < std::min(kWidth, stride - token) && continues(length);) ++length;
+    const int floats = from == kOutside ? 0 : 2 * length - 1;
+    runs[count++] = {std::max<int64_t>(from, 0), token, FirstLanes(floats),
+                     FirstLanes(floats - kWidth)};
+  }
+  const int64_t plane = p.pitches.x;
+  for (const float *x = p.x, *end = x + p.weight.channels * plane; x != end;
+       x += plane, to += stride) {
+    for (const Run* run = runs; run != runs + count; ++run) {
+      const float* from = x + run->from;
+      __builtin_prefetch(from + 4 * plane), __builtin_prefetch(from + 4 * plane + kWidth);
+      store(to + run->token, alternate<0>(run->low.load(from), run->high.load(from + kWidth)));
+    }
+  }
+}
+
 // Fills the tile's rows for one kernel position, by transposing a channels-last input.
 inline void copy_channels_last(const Product& p, const int64_t* offsets, int stride, float* to) {
   // Copy few channels at a time, so that the rows being filled stay in the first-level cache.
@@ -102,9 +131,9 @@ inline void copy_channels_last(const Product& p, const int64_t* offsets, int str
   const int64_t channels = p.weight.channels, whole = channels / 4 * 4;
   for (int64_t first = 0; first < whole; first += kChunk) {
     const int count = std::min<int64_t>(kChunk, whole - first);
-    for (int token = 0; token < stride; token += kStripLanes) {
-      const float* from[kStripLanes];
-      for (int i = 0; i < kStripLanes; ++i) {
+    for (int token = 0; token < stride; token += kWidth) {
+      const float* from[kWidth];
+      for (int i = 0; i < kWidth; ++i) {
         from[i] = offsets[token + i] == kOutside ? kZeros : p.x + offsets[token + i] + first;
         __builtin_prefetch(from[i] + kChunk);
         __builtin_prefetch(from[i] + kChunk + 16);
@@ -119,7 +148,7 @@ inline void copy_channels_last(const Product& p, const int64_t* offsets, int str
 
 // Copies the channels of a single token at one kernel position.
 inline void copy_one_token(const Product& p, int64_t offset, float* to) {
-  const int64_t step = p.channels_last ? 1 : p.down.in * p.across.in;
+  const int64_t step = p.layout.x_last ? 1 : p.pitches.x;
   for (int64_t c = 0; c < p.weight.channels; ++c) copy_singly(p.x + c * step, &offset, 1, to + c);
 }
 
@@ -131,8 +160,10 @@ inline void fill_tile(const Product& p, const Task& task, int stride, float* til
     windows.locate(tap, stride, offsets);
     if (stride == 1) {
       copy_one_token(p, offsets[0], tile);
-    } else if (p.channels_last) {
+    } else if (p.layout.x_last) {
       copy_channels_last(p, offsets, stride, tile);
+    } else if (p.across.stride == 2) {
+      copy_alternate(p, offsets, stride, tile);
     } else {
       copy_channels_first(p, offsets, stride, tile);
     }

@@ -7,7 +7,6 @@ typedef float Floats __attribute__((vector_size(4 * kWidth)));
 typedef int32_t Ints __attribute__((vector_size(4 * kWidth)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kWidth)));
 typedef uint64_t Words __attribute__((vector_size(4 * kWidth)));
-typedef float Quad __attribute__((vector_size(16)));
 
 template <typename Vector = Floats>
 SPARSE_LAYERS_INLINE Vector load(const void* from) {
@@ -42,6 +41,15 @@ SPARSE_LAYERS_INLINE Floats unfused(Floats vector) {
   asm("" : "+m"(vector));
 #endif
   return vector;
+}
+
+// Calls `job` with `vectors`, from 1 to kTileVectors, as a compile-time constant.
+template <int kVectors = kTileVectors, typename Job>
+SPARSE_LAYERS_INLINE void with_vectors(int vectors, Job job) {
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) return with_vectors<kVectors - 1>(vectors, job);
+  }
+  job(std::integral_constant<int, kVectors>());
 }
 
 constexpr auto kEachLane = std::make_index_sequence<kWidth>();
@@ -80,6 +88,7 @@ SPARSE_LAYERS_INLINE Floats alternate(Floats low, Floats high) {
 // zeros in the others.
 class FirstLanes {
  public:
+  FirstLanes() = default;
   SPARSE_LAYERS_INLINE explicit FirstLanes(int64_t count)
       : count_(std::clamp<int64_t>(count, 0, kWidth)) {}
 
@@ -123,15 +132,53 @@ class FirstLanes {
   int count_;
 };
 
+// A load that touches only the lanes from `first` to `end`, and gives `other` in the rest.
+class LaneRange {
+ public:
+  LaneRange() = default;
+  SPARSE_LAYERS_INLINE LaneRange(int64_t first, int64_t end) {
+    const int low = std::clamp<int64_t>(first, 0, kWidth),
+              high = std::clamp<int64_t>(end, low, kWidth);
+#ifdef SPARSE_LAYERS_AVX2
+    mask_ = (lane_numbers() >= low) & (lane_numbers() < high);
+#else
+    mask_ = (1 << high) - (1 << low);
+#endif
+  }
+
+  SPARSE_LAYERS_INLINE Floats load(const float* from, float other) const {
+#if defined(SPARSE_LAYERS_AVX512)
+    return _mm512_mask_loadu_ps(splat(other), mask_, from);
+#elif defined(SPARSE_LAYERS_AVX2)
+    const Floats inside = _mm256_maskload_ps(from, (__m256i)mask_);
+    return other == 0 ? inside : _mm256_blendv_ps(splat(other), inside, (__m256)mask_);
+#else
+    if (mask_ == (1 << kWidth) - 1) return sparse_layers::load(from);
+    Floats values = splat(other);
+    for (int lane = 0; lane < kWidth; ++lane) {
+      if (mask_ >> lane & 1) values[lane] = from[lane];
+    }
+    return values;
+#endif
+  }
+
+ private:
+#ifdef SPARSE_LAYERS_AVX2
+  Ints mask_;
+#else
+  uint16_t mask_;
+#endif
+};
+
 // The counterpart of FirstLanes for a whole vector.
 struct AllLanes {
   SPARSE_LAYERS_INLINE Floats load(const float* from) const { return sparse_layers::load(from); }
+  SPARSE_LAYERS_INLINE void store(float* to, Floats x) const { sparse_layers::store(to, x); }
 };
 
-// Prefetches every cache line that `count` floats may touch.
+// Prefetches the cache lines of `count` floats, but for one that they share with those before.
 SPARSE_LAYERS_INLINE void prefetch(const float* first, int count) {
-  for (int at = 0; at < count; at += kCacheLine / sizeof(float)) __builtin_prefetch(first + at);
-  __builtin_prefetch(first + count - 1);
+  for (int at = 0; at < count; at += kLineFloats) __builtin_prefetch(first + at + kLineFloats - 1);
 }
 
 // Each lane of the result is `from[index % kWidth]`.
@@ -176,36 +223,32 @@ SPARSE_LAYERS_INLINE Floats splat_one_of(const Word* values, int index) {
   return (Floats)(Bits{} + load<uint32_t>(values + index));
 }
 
-// A strip holds four floats from each of a few rows.
-#ifdef SPARSE_LAYERS_AVX512
-typedef Floats Strip;
-#else
-typedef Quad Strip;
-#endif
-constexpr int kStripLanes = sizeof(Strip) / sizeof(float);
-
-// Loads a strip from `row(first)` and every fourth row after it.
+// Loads four floats from `row(first)`, and from every fourth row after it.
 template <typename Row>
-SPARSE_LAYERS_INLINE Strip strip(Row row, int first) {
+SPARSE_LAYERS_INLINE Floats strip(Row row, int first) {
 #ifdef SPARSE_LAYERS_AVX512
   const auto quad = [&](int i) { return reinterpret_cast<const float(*)[4]>(row(first + 4 * i)); };
-  Strip quads;
+  Floats quads;
   asm("vbroadcastf32x4 %1, %0; vinsertf32x4 $1, %2, %0, %0; vinsertf32x4 $2, %3, %0, %0;"
       "vinsertf32x4 $3, %4, %0, %0"
       : "=v"(quads)
       : "m"(*quad(0)), "m"(*quad(1)), "m"(*quad(2)), "m"(*quad(3)));
   return quads;
+#elif defined(SPARSE_LAYERS_AVX2)
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(row(first))),
+                              _mm_loadu_ps(row(first + 4)), 1);
 #else
-  return load<Quad>(row(first));
+  float quads[kWidth];
+  for (int i = 0; i < kWidth; i += 4) std::memcpy(quads + i, row(first + i), 4 * sizeof(float));
+  return load(quads);
 #endif
 }
 
 // Within each four lanes, takes runs of kRun from `a` and `b` in turn, starting at lane kFirst.
 template <int kRun, int kFirst, size_t... kLane>
-SPARSE_LAYERS_INLINE Strip mix(Strip a, Strip b, std::index_sequence<kLane...>) {
-#define SPARSE_LAYERS_SOURCE                                          \
-  (kLane / 4 * 4 + kFirst + (kRun == 1 ? kLane % 4 / 2 : kLane % 2) + \
-   kLane / kRun % 2 * kStripLanes)
+SPARSE_LAYERS_INLINE Floats mix(Floats a, Floats b, std::index_sequence<kLane...>) {
+#define SPARSE_LAYERS_SOURCE \
+  (kLane / 4 * 4 + kFirst + (kRun == 1 ? kLane % 4 / 2 : kLane % 2) + kLane / kRun % 2 * kWidth)
 #ifdef __clang__
   return __builtin_shufflevector(a, b, SPARSE_LAYERS_SOURCE...);
 #else
@@ -213,17 +256,24 @@ SPARSE_LAYERS_INLINE Strip mix(Strip a, Strip b, std::index_sequence<kLane...>) 
 #endif
 }
 
-// Writes the transpose of kStripLanes rows of four floats, to four rows that are `stride` apart.
+// Turns kWidth rows of four floats into four vectors.
+template <typename Row>
+SPARSE_LAYERS_INLINE void transpose(Row row, Floats (&four)[4]) {
+  const Floats a = strip(row, 0), b = strip(row, 1), c = strip(row, 2), d = strip(row, 3);
+  const Floats ab_low = mix<1, 0>(a, b, kEachLane), ab_high = mix<1, 2>(a, b, kEachLane);
+  const Floats cd_low = mix<1, 0>(c, d, kEachLane), cd_high = mix<1, 2>(c, d, kEachLane);
+  four[0] = mix<2, 0>(ab_low, cd_low, kEachLane), four[1] = mix<2, 2>(ab_low, cd_low, kEachLane);
+  four[2] = mix<2, 0>(ab_high, cd_high, kEachLane);
+  four[3] = mix<2, 2>(ab_high, cd_high, kEachLane);
+}
+
+// Writes those four vectors `stride` apart.
 template <typename Row>
 SPARSE_LAYERS_INLINE void transpose(Row row, float* to, int64_t stride) {
-  constexpr auto kEach = std::make_index_sequence<kStripLanes>();
-  const Strip a = strip(row, 0), b = strip(row, 1), c = strip(row, 2), d = strip(row, 3);
-  const Strip ab_low = mix<1, 0>(a, b, kEach), ab_high = mix<1, 2>(a, b, kEach);
-  const Strip cd_low = mix<1, 0>(c, d, kEach), cd_high = mix<1, 2>(c, d, kEach);
-  store(to, mix<2, 0>(ab_low, cd_low, kEach));
-  store(to + stride, mix<2, 2>(ab_low, cd_low, kEach));
-  store(to + 2 * stride, mix<2, 0>(ab_high, cd_high, kEach));
-  store(to + 3 * stride, mix<2, 2>(ab_high, cd_high, kEach));
+  Floats four[4];
+  transpose(row, four);
+  SPARSE_LAYERS_UNROLL
+  for (int i = 0; i < 4; ++i) store(to + i * stride, four[i]);
 }
 
 // The sum of 64-bit words, modulo 2^64.

@@ -18,8 +18,9 @@ from ...._paddle.operators import Operator, is_value, key_of
 from ....graph.graph import Graph
 from ....graph.meanings import is_known
 from ....graph.reading import program_graph
-from ..operators import LAYER
+from ..operators import LAYER, Call
 from .attention import fuse_attention
+from .chains import join_chains
 from .onednn import (
     guard_inputs,
     put_channels_first,
@@ -42,12 +43,8 @@ def fuse(outputs: Any) -> Any:
     dense = replace_reductions(graph, calls) | fuse_attention(graph) | replace_resizing(graph)
     # Our operators have no backward pass, and a larger model's other parts may still be trained.
     calls |= {op: dense[op] for op in _in_line_with_kernels(graph) & dense.keys()}
-    replaced: dict[Hashable, Any] = {}
-    for op in filter(calls.__contains__, graph.operators):
-        kind, inputs, attributes = calls[op]
-        inputs = {slot: _substituted(v, replaced) for slot, v in inputs.items()}
-        replaced[op.outputs[0].key] = rewriting.replace(op, kind, inputs, attributes)
-    outputs = _substituted(outputs, replaced)
+    outputs = _replace({op: calls[op] for op in graph.operators if op in calls}, outputs)
+    outputs = _replace(join_chains(program_graph(program, outputs)), outputs)
     # In turn, since each may replace what an earlier one put in an output's place.
     for rewrite in (put_channels_first, widen_disputed, replace_leaky_relus):
         outputs = _substituted(outputs, rewrite(program_graph(program)))
@@ -57,6 +54,15 @@ def fuse(outputs: Any) -> Any:
         key_of(v): rewriting.as_output(v) for v in paddle.utils.flatten(outputs) if is_value(v)
     }
     return _substituted(outputs, aliases)
+
+
+def _replace(calls: Mapping[Operator, Call], outputs: Any) -> Any:
+    """Replace these operators in order, and return the nested `outputs` as they then are."""
+    replaced: dict[Hashable, Any] = {}
+    for op, (kind, inputs, attributes) in calls.items():
+        inputs = {slot: _substituted(v, replaced) for slot, v in inputs.items()}
+        replaced[op.outputs[0].key] = rewriting.replace(op, kind, inputs, attributes)
+    return _substituted(outputs, replaced)
 
 
 def _without_unknown_kinds(graph: Graph) -> Graph:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...._paddle.custom import LIST, OPTIONAL
 from ...._paddle.operators import Operator, Value, is_float32
 from ....graph.graph import Graph
 from ....graph.meanings import is_inference_dropout, operand, scale_and_shift
@@ -16,6 +17,13 @@ def scaling_of(op: Operator, graph: Graph) -> tuple[float, float] | None:
         return None
     divisor = filled.attributes["value"]
     return (1 / divisor, 0) if 1e-30 < abs(divisor) < 1e30 and graph.can_merge(filled, op) else None
+
+
+def kernel_inputs(op: Operator) -> list[Value]:
+    """Return the inputs of an operator that a chain can hold, in the order that it declares."""
+    named = ("x", "gamma", "beta", f"operands{LIST}", "q", "k", "v", f"mask{OPTIONAL}")
+    slots = [*map(str.lower, named), *"0123"]  # the old IR's, and PIR's
+    return [value for slot in slots for value in op.inputs.get(slot, ())]
 
 
 def other_operand(op: Operator, own: Value) -> Value | None:

@@ -10,7 +10,7 @@ from ...._paddle.operators import Operator, Value
 from ....graph.graph import Graph
 from ....graph.meanings import channel_axis, is_frozen_norm, main_input, operand, writes_in_place
 from .. import operators
-from .matching import is_identity_dropout, other_operand, scaling_of
+from .matching import is_identity_dropout, kernel_inputs, other_operand, scaling_of
 
 _ACTIVATIONS = {name: name for name in ("relu", "relu6", "hardswish", "silu", "gelu", "sigmoid")}
 _ACTIVATIONS["swish"] = "silu"
@@ -39,8 +39,7 @@ class _Chain:
     @classmethod
     def starting_at(cls, op: Operator, graph: Graph) -> _Chain:
         steps, numbers = op.attributes["steps"].split(), list(op.attributes["numbers"])
-        (slot,) = set(op.inputs) - {"x", "0"}
-        return cls(graph, op, op, list(op.inputs[slot]), steps, numbers)
+        return cls(graph, op, op, kernel_inputs(op)[1:], steps, numbers)
 
     def call(self) -> operators.Call:
         x = main_input(self.product)
