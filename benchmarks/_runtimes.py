@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,17 @@ def race(runs: dict[str, Callable[[], object]], repeats: int, rounds: int) -> di
 
     times = alternate({name: timing(run) for name, run in runs.items()}, rounds)
     return {name: np.array(side) for name, side in times.items()}
+
+
+def at_once(runs: Sequence[Run], feed: Feed) -> Callable[[], object]:
+    """Return a call that runs the first on this thread, and each other on a thread of its own."""
+    pools = [ThreadPoolExecutor(1) for _ in runs[1:]]
+
+    def call() -> object:
+        others = [pool.submit(run, feed) for pool, run in zip(pools, runs[1:])]
+        return runs[0](feed), [other.result() for other in others]
+
+    return call
 
 
 def specs_of(feed: Feed) -> list[paddle.static.InputSpec]:

@@ -14,6 +14,8 @@ os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS
 def limit_processor(threads: int, avx2: bool) -> None:
     """Set every library's thread count and instruction set, which they read as they load."""
     os.environ.update(dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads)))
+    # Or Paddle's idle threads would spin for 200 ms, on a core that the next side needs.
+    os.environ["KMP_BLOCKTIME"] = "1"
     processor = Path("/proc/cpuinfo").read_text()
     if avx2:
         limits = ["MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA"]

@@ -16,6 +16,7 @@ WORKS = ("linear", "token", "encoder", "resnet50", "mobilenet_v2")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--threads", type=int, default=1)
+parser.add_argument("--predictors", type=int, default=1, help="of a whole model, that run at once")
 parser.add_argument("--avx2", action="store_true", help="hold all but ONNX Runtime to AVX2")
 parser.add_argument("--rounds", type=int, default=25)
 parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
@@ -73,15 +74,20 @@ def whole(label: str, dense: nn.Layer, shape: list[int]) -> None:
     dense.eval()
     samples = [{"x": paddle.randn(shape).numpy()} for _ in range(3)]
     feed, specs = samples[0], runtimes.specs_of(samples[0])
-    with tempfile.TemporaryDirectory() as folder:
-        runs = runtimes.dense_runtimes(dense, folder, samples, len(shape) == 4, specs)
-        rivals = list(runs)
-        for index, (name, sparsity) in enumerate(SPARSITIES.items()):
-            model = pruned(dense, sparsity)
-            fast = sl.accelerate(model, feed["x"], precision="int8")
-            runs[name] = runtimes.ours(fast, f"{folder}/{index}", specs)
-            check(runs[name](feed), model(paddle.to_tensor(feed["x"])).numpy())
-    times = runtimes.race({k: partial(run, feed) for k, run in runs.items()}, 1, options.rounds)
+    ours = {name: pruned(dense, sparsity) for name, sparsity in SPARSITIES.items()}
+    expected = {name: model(paddle.to_tensor(feed["x"])).numpy() for name, model in ours.items()}
+    ours = {name: sl.accelerate(model, feed["x"], precision="int8") for name, model in ours.items()}
+    copies = []
+    for _ in range(options.predictors):
+        with tempfile.TemporaryDirectory() as folder:
+            runs = runtimes.dense_runtimes(dense, folder, samples, len(shape) == 4, specs)
+            rivals = list(runs)
+            for index, (name, fast) in enumerate(ours.items()):
+                runs[name] = runtimes.ours(fast, f"{folder}/{index}", specs)
+                check(runs[name](feed), expected[name])
+        copies.append(runs)
+    sides = {name: runtimes.at_once([runs[name] for runs in copies], feed) for name in copies[0]}
+    times = runtimes.race(sides, 1, options.rounds)
     show(label, times, min(rivals, key=lambda name: np.median(times[name])))
     show(label, times, "ONNX Runtime float32")
     show_times(times)

@@ -13,6 +13,7 @@ from _timing import limit_processor
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="the folder of stsa.binary.train, .dev and .test")
 parser.add_argument("programs", nargs="*", help="prefixes that examples/distilbert.py has written")
+parser.add_argument("--patterns", nargs="+", default=[], help='such as "50%% blocks of 1x4"')
 parser.add_argument("--rounds", type=int, default=25)
 options = parser.parse_args()
 limit_processor(threads=1, avx2=False)
@@ -35,6 +36,12 @@ def main() -> None:
         runs = runtimes.dense_runtimes(model, folder, sentences, False, distilbert.SPECS)
         fast = sl.accelerate(model, timed, precision="int8")
         runs["Ours, dense int8"] = runtimes.ours(fast, f"{folder}/int8", distilbert.SPECS)
+        for index, pattern in enumerate(options.patterns):
+            model = sl.sparsify(
+                distilbert.pretrained(), pattern, data=data[:24], method="sparsegpt"
+            )
+            fast = sl.accelerate(model, timed, precision="int8")
+            runs[f"Ours, {pattern}"] = runtimes.ours(fast, f"{folder}/{index}", distilbert.SPECS)
     runs |= {f"Ours, {prefix}": runtimes.predictor(prefix, False) for prefix in options.programs}
     times = runtimes.race({k: partial(run, timed) for k, run in runs.items()}, 1, options.rounds)
     best = min((t for k, t in times.items() if not k.startswith("Ours")), key=np.median)

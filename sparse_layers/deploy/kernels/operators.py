@@ -9,6 +9,7 @@ from ..._paddle import custom
 
 LAYER = "sparse_layers_layer"
 INPUT = "sparse_layers_input"
+CHAIN = "sparse_layers_chain"
 POOL, LAYER_NORM = "sparse_layers_pool", "sparse_layers_layer_norm"
 ATTENTION = "sparse_layers_attention"
 GEOMETRY = ("inputs", "outputs", "window", "channels_last")
@@ -72,7 +73,7 @@ def chain(
         "numbers": list(map(float, numbers)),
         "lengths": list(lengths),
     }
-    return Call("sparse_layers_chain", inputs, attributes)
+    return Call(CHAIN, inputs, attributes)
 
 
 def pool(x: Any, window: Sequence[int]) -> Call:

@@ -1,5 +1,7 @@
 """Layers that a saved program runs as one operator give what they give one by one."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import paddle
 import pytest
@@ -8,14 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kernel_helpers import (
     PATHS,
+    SUFFIX,
     THREADS,
+    normal,
     operators_in,
     predict,
     reusing_fixtures,
     running_on,
     with_lifelike_norms,
 )
-from paddle import nn
+from paddle import inference, nn
 from paddle.nn import functional as F
 from paddle.static import InputSpec
 from random_chains import ATTENTION, EPSILON, LAYER_NORM, SCALE, RandomChain
@@ -125,6 +129,30 @@ def test_a_whole_model_is_one_chain_with_the_same_bits(
     np.testing.assert_array_equal(y[1:2], predict(joined, x[1:2])[0])
     expected = values(model(x))
     assert np.linalg.norm(y - expected) < 0.1 * np.linalg.norm(expected)
+
+
+def test_predictors_that_share_their_weights_may_start_at_once(tmp_path):
+    prefix = exported(encoder(), [paddle.randn([1, 9, 32])], tmp_path / "net", [[1, None, 32]])
+    inputs = [normal((1, 40 + 30 * i, 32), i) for i in range(4)]
+    config = inference.Config(prefix + SUFFIX, prefix + ".pdiparams")
+    config.disable_glog_info()
+    first = inference.create_predictor(config)
+
+    def serve(predictor, x):
+        outputs = []
+        for _ in range(5):
+            predictor.get_input_handle(predictor.get_input_names()[0]).copy_from_cpu(x)
+            predictor.run()
+            outputs.append(
+                predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
+            )
+        return outputs
+
+    with ThreadPoolExecutor(4) as pool:
+        served = list(pool.map(serve, [first.clone() for _ in inputs], inputs))
+
+    for x, outputs in zip(inputs, served):
+        np.testing.assert_array_equal(outputs, predict(prefix, paddle.to_tensor(x)) * 5)
 
 
 class Branches(nn.Layer):

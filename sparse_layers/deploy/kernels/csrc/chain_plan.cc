@@ -20,12 +20,14 @@ class Planner {
   Planner(const ChainGraph& graph, int64_t threads)
       : graph_(graph), chain_(graph.chain), threads_(threads), budget_(chain_.cache_bytes * 0.75) {}
 
+  // Whether a link on its own finds its values in no cache, or in another thread's.
+  bool misses(int index) const { return threads_ > 1 || all_bytes(index) > 2 * budget_; }
+
   // Returns the time of one link on all of its inputs, with the threads inside it.
   double time_alone(int index) const {
     const Link& link = chain_.links[index];
-    const double bytes = chain_.images * bytes_around(link, [](int) { return true; });
-    const bool misses = bytes > 2 * budget_ || threads_ > 1;
-    const double work = time_of(link, chain_.images, link.down.out) + misses * bytes * kMissTime;
+    const double work =
+        time_of(link, chain_.images, link.down.out) + misses(index) * all_bytes(index) * kMissTime;
     return work / threads_ + (threads_ > 1) * kJoinTime;
   }
 
@@ -83,6 +85,10 @@ class Planner {
   }
 
  private:
+  double all_bytes(int index) const {
+    return chain_.images * bytes_around(chain_.links[index], [](int) { return true; });
+  }
+
   // Returns the bytes, for one image, of those of a link's values that `counts`.
   template <typename Counts>
   double bytes_around(const Link& link, Counts counts) const {
@@ -180,6 +186,7 @@ std::vector<Stage> plan_stages(const ChainGraph& graph, int64_t threads) {
   for (int first = count - 1; first >= 0; --first) {
     best[first] = {first, first + 1, false, graph.chain.images};
     times[first] = planner.time_alone(first) + times[first + 1];
+    if (!planner.misses(first) && (first + 1 == count || !planner.misses(first + 1))) continue;
     for (int end = first + 2; end <= std::min(count, first + kLongestStage); ++end) {
       Stage stage = {first, end};
       const double time = planner.divide(stage) + times[end];

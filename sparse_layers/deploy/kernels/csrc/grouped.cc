@@ -21,9 +21,9 @@ int64_t block_columns_for(int64_t columns, const Grouping& grouping) {
   return (columns + blocks - 1) / blocks;
 }
 
-// Returns a panel's quads as [rows + 1][columns], with a last row of zeros, or throws.
+// Returns a panel's quads as [rows][columns], or throws.
 Words decoded(Panel panel, int rows, int64_t columns) {
-  Words quads((rows + 1) * columns);
+  Words quads(rows * columns);
   while (const QuadSlice* slice = panel.take<QuadSlice>(columns)) {
     for (int step = 0; step < slice->counts[0]; ++step) {
       const QuadStep* sparse = slice->is_dense ? nullptr : slice->parts<QuadStep>() + step;
@@ -61,7 +61,7 @@ std::vector<int> matched(const std::vector<Support>& supports, int rows, int siz
     }
     std::rotate(&order[i], &order[best], &order[best] + 1);
   }
-  order.resize((rows + size - 1) / size * size, rows);
+  order.resize((rows + size - 1) / size * size, order.back());
   return order;
 }
 

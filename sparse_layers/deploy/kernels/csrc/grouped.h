@@ -41,7 +41,7 @@ constexpr int column_words(int level, int rows) { return (sets_at(level, rows) +
 struct RowGroup {
   // In `steps[0]`: the group has no steps, but its rows' quads for each column of the block.
   static constexpr uint8_t kDense = 255;
-  uint8_t rows[kMostGroupRows];  // within the panel; a missing row is the one after its last
+  uint8_t rows[kMostGroupRows];  // within the panel; the last group may repeat a row
   uint8_t steps[kMostGroupRows];
 };
 

@@ -14,6 +14,7 @@ constexpr float kLoadCost = 0.9;
 #include "dot.h"
 #include "quantize.h"
 #include "quads_in.h"
+#include "group_out.h"
 #include "multiply_quads.h"
 #include "multiply_quad_token.h"
 

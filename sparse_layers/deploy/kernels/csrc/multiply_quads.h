@@ -30,7 +30,7 @@ class GroupSums {
     return at;
   }
 
-  SPARSE_LAYERS_INLINE const Bits* row(int r) const { return sum_[r]; }
+  SPARSE_LAYERS_INLINE const auto& all() const { return sum_; }
 
   SPARSE_LAYERS_INLINE void store_row(int r, float* to) const {
     to = pinned(to);
@@ -92,66 +92,6 @@ class GroupSums {
   Bits sum_[kGroupRows][kVectors] = {};
 };
 
-// Writes rows of channels-first outputs straight from their sums in registers, with the bits that
-// a Finisher would give. It serves a tile within one image, and a short activation.
-template <int kCount>
-class RowWriter {
- public:
-  SPARSE_LAYERS_INLINE RowWriter(const Product& p, const Task& task, int64_t channel,
-                                 const QuantizedTokens& tokens, const OutputLines& lines)
-      : e_(p.epilogue),
-        lines_(lines),
-        tokens_(tokens),
-        tail_(task.tokens - (kCount - 1) * kWidth),
-        row_sums_(p.weight.row_sums + channel) {
-    e_.scale += channel, e_.shift += channel, e_.after_scale += channel, e_.after_shift += channel;
-    applies_ = !p.layout.y_last && is_piecewise(e_.activation) &&
-               task.first_token % p.pixels() + task.tokens <= p.pixels();
-    const auto is_set = [](int32_t zero) { return zero != 0; };
-    has_zeros_ = std::any_of(tokens.zeros, tokens.zeros + task.tokens, is_set);
-    fits_floats_ = p.weight.columns() * 4 * 128 * 254 <= 1 << 24;
-    for (int v = 0; v < kCount; ++v) zeros_[v] = to_floats(load<Ints>(tokens.zeros + v * kWidth));
-  }
-
-  bool applies() const { return applies_; }
-
-  SPARSE_LAYERS_INLINE void write(size_t row, const Bits* sums) const {
-    Floats x[kCount];
-    if (!has_zeros_) {
-      SPARSE_LAYERS_EACH(v) x[v] = to_floats((Ints)sums[v]);
-    } else if (fits_floats_) {
-      const Floats row_sum = to_floats(Ints{} + row_sums_[row]);
-      SPARSE_LAYERS_EACH(v) x[v] = to_floats((Ints)sums[v]) - zeros_[v] * row_sum;
-    } else {
-      const Bits row_sum = Bits{} + static_cast<uint32_t>(row_sums_[row]);
-      SPARSE_LAYERS_EACH(v) {
-        x[v] = to_floats((Ints)(sums[v] - load<Bits>(tokens_.zeros + v * kWidth) * row_sum));
-      }
-    }
-    SPARSE_LAYERS_EACH(v)
-    x[v] = x[v] * load(tokens_.steps + v * kWidth) * e_.scale[row] + e_.shift[row];
-    if (e_.residual) {
-      const float* from = lines_.residual(row);
-      SPARSE_LAYERS_EACH(v)
-      x[v] += v < kCount - 1 ? load(from + v * kWidth) : tail_.load(from + v * kWidth);
-    }
-    activate_piecewise(e_.activation, x);
-    if (e_.has_after) SPARSE_LAYERS_EACH(v) x[v] = x[v] * e_.after_scale[row] + e_.after_shift[row];
-    float* to = lines_.y(row);
-    SPARSE_LAYERS_EACH(v)
-    v < kCount - 1 ? store(to + v * kWidth, x[v]) : tail_.store(to + v * kWidth, x[v]);
-  }
-
- private:
-  Epilogue e_;
-  const OutputLines lines_;
-  const QuantizedTokens& tokens_;
-  const FirstLanes tail_;
-  const int32_t* const row_sums_;
-  Floats zeros_[kCount];
-  bool applies_, has_zeros_, fits_floats_;
-};
-
 // Multiplies a panel by the worker's tile. Channels-first outputs are written as soon as their rows
 // are complete, while the sums are in the first-level cache. Others stay in the worker's sums.
 template <int kVectors>
@@ -163,7 +103,7 @@ void multiply_quad_tile(const Product& p, const Task& task, const uint32_t* at, 
   uint8_t staged_rows[kLanes];
   const int64_t columns = p.weight.columns(), block_columns = worker.grouped->block_columns;
   const OutputLines lines(p, task, all);
-  const RowWriter<kVectors> writer(p, task, all.channel, tokens, lines);
+  const GroupWriter<kVectors> writer(p, task, all.channel, tokens, lines);
   const int rows = all.rows;
   float* sums = worker.sums;
   for (int64_t first = 0; first < columns; first += block_columns) {
@@ -176,10 +116,7 @@ void multiply_quad_tile(const Product& p, const Task& task, const uint32_t* at, 
       GroupSums<kVectors> group_sums(group, first == 0 ? nullptr : sums);
       at = group_sums.multiply(group, block, width);
       if (is_last && writer.applies()) {
-        SPARSE_LAYERS_UNROLL
-        for (int r = 0; r < kGroupRows; ++r) {
-          if (row + r < rows) writer.write(group.rows[r], group_sums.row(r));
-        }
+        writer.write(group, group_sums.all());
         continue;
       }
       const int lane = row % kLanes;

@@ -101,6 +101,7 @@ std::vector<Tensor> chain(const Tensor& given, const std::vector<Tensor>& operan
                           const std::vector<std::string>& steps, const std::vector<float>& numbers,
                           const std::vector<int>& lengths) {
   return guarded([&] {
+    reset_onednn_layout();  // in place of `input`, where only chains read the program's input
     const std::vector<LinkSettings> settings = settings_of(links);
     require(steps.size() == settings.size(), "the operator's steps are malformed");
     Arguments arguments(operands, numbers);

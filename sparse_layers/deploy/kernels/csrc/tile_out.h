@@ -129,7 +129,8 @@ class OutputLines {
   template <int kCount, int kTokens>
   SPARSE_LAYERS_INLINE void prefetch(int done, const uint8_t* rows) const {
     prefetch<kCount, kTokens>(y_, done, rows);
-    if (residual_.data) prefetch<kCount, kTokens>(residual_, done, rows);
+    if (residual_.data && residual_.data != y_.data)
+      prefetch<kCount, kTokens>(residual_, done, rows);
   }
 
  private:
@@ -149,7 +150,11 @@ class OutputLines {
       }
       return;
     }
-    SPARSE_LAYERS_EACH(r) sparse_layers::prefetch(corner.data + rows[r] * corner.pitch, kTokens);
+    // A short product would be over before its own lines came, so these are the next tile's.
+    SPARSE_LAYERS_EACH(r) {
+      const float* next = corner.data + rows[r] * corner.pitch + kTokens + kLine - 1;
+      for (int at = 0; at < kTokens; at += kLine) __builtin_prefetch(next + at, 0, 2);
+    }
   }
 
   bool channels_last_;

@@ -48,7 +48,7 @@ def fuse(outputs: Any) -> Any:
     # In turn, since each may replace what an earlier one put in an output's place.
     for rewrite in (put_channels_first, widen_disputed, replace_leaky_relus):
         outputs = _substituted(outputs, rewrite(program_graph(program)))
-    outputs = _substituted(outputs, guard_inputs())
+    outputs = _substituted(outputs, guard_inputs(program_graph(program, outputs)))
     # Once for each value, since Paddle saves a value that is returned twice as one output.
     aliases = {
         key_of(v): rewriting.as_output(v) for v in paddle.utils.flatten(outputs) if is_value(v)

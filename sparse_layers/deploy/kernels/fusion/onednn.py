@@ -81,12 +81,22 @@ def widen_disputed(graph: Graph) -> dict[Hashable, Any]:
     return {op.outputs[0].key: rewriting.run_in_float64(op, operand(op, "x")) for op in found}
 
 
-def guard_inputs() -> dict[Hashable, Any]:
+def guard_inputs(graph: Graph) -> dict[Hashable, Any]:
     """Pass the traced program's inputs through the operator that clears another program's flag.
 
-    Returns the values that stand for the inputs, by the inputs' keys.
+    A chain clears it too, and so saves that operator's copy. Returns the values that stand for the
+    inputs, by the inputs' keys.
     """
-    inputs = rewriting.program_inputs()
+    needed = graph.pruned()
+
+    def is_guarded(key: Hashable) -> bool:
+        return (
+            0
+            < needed.reads(key)
+            == sum(op.kind == operators.CHAIN for _, op in needed.readers(key))
+        )
+
+    inputs = [value for value in rewriting.program_inputs() if not is_guarded(key_of(value))]
     return {key_of(value): rewriting.interpose(value, operators.INPUT) for value in inputs}
 
 
