@@ -8,7 +8,6 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -24,25 +23,19 @@ Run = Callable[[Feed], np.ndarray]
 THREADS = int(os.environ["OMP_NUM_THREADS"])
 
 
-def race(runs: dict[str, Callable[[], object]], repeats: int, rounds: int) -> dict[str, np.ndarray]:
+def race(
+    runs: dict[str, Callable[[], object]],
+    repeats: int,
+    rounds: int,
+    before: Callable[[], object] = lambda: None,
+) -> dict[str, np.ndarray]:
     """Each side runs once before it is timed, so that all start with their weights just used."""
 
     def timing(run: Callable[[], object]) -> Callable[[], float]:
-        return lambda: (run(), seconds(run, repeats))[1]
+        return lambda: (run(), before(), seconds(run, repeats))[2]
 
     times = alternate({name: timing(run) for name, run in runs.items()}, rounds)
     return {name: np.array(side) for name, side in times.items()}
-
-
-def at_once(runs: Sequence[Run], feed: Feed) -> Callable[[], object]:
-    """Return a call that runs the first on this thread, and each other on a thread of its own."""
-    pools = [ThreadPoolExecutor(1) for _ in runs[1:]]
-
-    def call() -> object:
-        others = [pool.submit(run, feed) for pool, run in zip(pools, runs[1:])]
-        return runs[0](feed), [other.result() for other in others]
-
-    return call
 
 
 def specs_of(feed: Feed) -> list[paddle.static.InputSpec]:

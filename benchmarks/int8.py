@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import argparse
 import copy
+import multiprocessing
+import os
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -12,11 +15,12 @@ from functools import partial
 from _timing import limit_processor
 
 SPARSITIES = {"dense": 0, "50%": 0.5, "70%": 0.7, "80%": 0.8, "90%": 0.9}
+Wait = Callable[[], object]  # for the other processes, so that all time the same side
 WORKS = ("linear", "token", "encoder", "resnet50", "mobilenet_v2")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--threads", type=int, default=1)
-parser.add_argument("--predictors", type=int, default=1, help="of a whole model, that run at once")
+parser.add_argument("--predictors", type=int, default=1, help="that run at once, each in a process")
 parser.add_argument("--avx2", action="store_true", help="hold all but ONNX Runtime to AVX2")
 parser.add_argument("--rounds", type=int, default=25)
 parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
@@ -53,7 +57,7 @@ def show_times(times: dict[str, np.ndarray]) -> None:
     )
 
 
-def linear(inputs: int, outputs: int, tokens: int) -> list[float]:
+def linear(inputs: int, outputs: int, tokens: int, in_step: Wait) -> list[float]:
     dense, x = nn.Linear(inputs, outputs), paddle.randn([tokens, inputs])
     feed, rival = {"x": x.numpy()}, "ONNX Runtime int8"
     with tempfile.TemporaryDirectory() as folder:
@@ -64,52 +68,60 @@ def linear(inputs: int, outputs: int, tokens: int) -> list[float]:
         model = pruned(dense, sparsity)
         runs[name] = partial(sl.accelerate(model, x, precision="int8", tune=False), x)
         check(np.array(runs[name]()), model(x).numpy())
-    times = runtimes.race(runs, repeats=5, rounds=4 * options.rounds)
+    times = runtimes.race(runs, repeats=5, rounds=4 * options.rounds, before=in_step)
     ratios = show(f"Linear {inputs} to {outputs}, {tokens} tokens", times, rival)
     show_times(times)
     return ratios
 
 
-def whole(label: str, dense: nn.Layer, shape: list[int]) -> None:
+def whole(label: str, dense: nn.Layer, shape: list[int], in_step: Wait) -> None:
     dense.eval()
     samples = [{"x": paddle.randn(shape).numpy()} for _ in range(3)]
     feed, specs = samples[0], runtimes.specs_of(samples[0])
-    ours = {name: pruned(dense, sparsity) for name, sparsity in SPARSITIES.items()}
-    expected = {name: model(paddle.to_tensor(feed["x"])).numpy() for name, model in ours.items()}
-    ours = {name: sl.accelerate(model, feed["x"], precision="int8") for name, model in ours.items()}
-    copies = []
-    for _ in range(options.predictors):
-        with tempfile.TemporaryDirectory() as folder:
-            runs = runtimes.dense_runtimes(dense, folder, samples, len(shape) == 4, specs)
-            rivals = list(runs)
-            for index, (name, fast) in enumerate(ours.items()):
-                runs[name] = runtimes.ours(fast, f"{folder}/{index}", specs)
-                check(runs[name](feed), expected[name])
-        copies.append(runs)
-    sides = {name: runtimes.at_once([runs[name] for runs in copies], feed) for name in copies[0]}
-    times = runtimes.race(sides, 1, options.rounds)
+    with tempfile.TemporaryDirectory() as folder:
+        runs = runtimes.dense_runtimes(dense, folder, samples, len(shape) == 4, specs)
+        rivals = list(runs)
+        for index, (name, sparsity) in enumerate(SPARSITIES.items()):
+            model = pruned(dense, sparsity)
+            fast = sl.accelerate(model, feed["x"], precision="int8")
+            runs[name] = runtimes.ours(fast, f"{folder}/{index}", specs)
+            check(runs[name](feed), model(paddle.to_tensor(feed["x"])).numpy())
+    times = runtimes.race(
+        {k: partial(run, feed) for k, run in runs.items()}, 1, options.rounds, in_step
+    )
     show(label, times, min(rivals, key=lambda name: np.median(times[name])))
     show(label, times, "ONNX Runtime float32")
     show_times(times)
 
 
-def main() -> None:
+def work(in_step: Wait, is_shown: bool) -> None:
+    if not is_shown:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     paddle.seed(0)
     paddle.set_grad_enabled(False)
     if "linear" in options.only:
-        shapes = [linear(*shape, 128) for shape in ((768, 768), (768, 3072), (3072, 768))]
+        shapes = [linear(*shape, 128, in_step) for shape in ((768, 768), (768, 3072), (3072, 768))]
         means = map(statistics.geometric_mean, zip(*shapes))
         print(
             "Their geometric mean:", ", ".join(f"{k} {r:.2f}x" for k, r in zip(SPARSITIES, means))
         )
     if "token" in options.only:
-        linear(4096, 4096, 1)
+        linear(4096, 4096, 1, in_step)
     if "encoder" in options.only:
         block = nn.TransformerEncoderLayer(768, 12, 3072, activation="gelu")
-        whole("6-layer BERT-base encoder", nn.TransformerEncoder(block, 6), [1, 128, 768])
+        whole("6-layer BERT-base encoder", nn.TransformerEncoder(block, 6), [1, 128, 768], in_step)
     for name in ("resnet50", "mobilenet_v2"):
         if name in options.only:
-            whole(name, getattr(paddle.vision.models, name)(), [1, 3, 224, 224])
+            whole(name, getattr(paddle.vision.models, name)(), [1, 3, 224, 224], in_step)
+
+
+def main() -> None:
+    # Paddle's predictor holds Python's lock as it runs, so threads would take turns.
+    context = multiprocessing.get_context("spawn")
+    barrier = context.Barrier(options.predictors, timeout=600)
+    for _ in range(1, options.predictors):
+        context.Process(target=work, args=(barrier.wait, False)).start()
+    work(barrier.wait, True)
 
 
 if __name__ == "__main__":

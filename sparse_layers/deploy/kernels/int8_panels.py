@@ -23,17 +23,17 @@ _HEADER = np.dtype(
 )
 _STEP = np.dtype([("columns", "u1", _LANES), ("values", "<i4", _LANES)])
 _DENSE_STEP = np.dtype([("values", "<i4", _LANES)])
-# Dense rows share their loads of activations, which outweighs skipping a few zeros.
+# Dense steps need no columns, so they are smaller than steps that skip a few zeros.
 _DENSE_ABOVE = 0.85
 
 
-def block_width(columns: int, density: float, one_token: bool) -> int:
+def block_width(columns: int, density: float) -> int:
     """Return the number of columns in a block, so that the blocks come out equal.
 
-    A block of a tile must fit the first-level cache, and one of a single token the registers. A
-    very sparse weight gains more from wide blocks, which store and reload its sums less often.
+    Only a single token reads these blocks, and its part of one must fit the registers. A very
+    sparse weight gains more from wide blocks, which have fewer slices.
     """
-    widest = 128 if density <= 0.25 else 64 if one_token else 96
+    widest = 128 if density <= 0.25 else 64
     blocks = -(-columns // widest)
     return -(-columns // blocks)
 

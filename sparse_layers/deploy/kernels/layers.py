@@ -141,9 +141,9 @@ def pack_weight(layer: nn.Layer) -> Tensor:
     return paddle.to_tensor(pack(matrices_of(layer), groups_of(layer)))
 
 
-def pack_int8(layer: nn.Layer, one_token: bool = False, moments: Array | None = None) -> Tensor:
+def pack_int8(layer: nn.Layer, moments: Array | None = None) -> Tensor:
     """Return a layer's weight packed for the int8 kernel, or raise ValueError with the obstacle."""
-    packed = packing.pack_int8(matrices_of(layer), groups_of(layer), one_token, moments)
+    packed = packing.pack_int8(matrices_of(layer), groups_of(layer), moments)
     return paddle.to_tensor(packed)
 
 

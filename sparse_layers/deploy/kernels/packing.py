@@ -43,12 +43,9 @@ def pack_depthwise(matrices: Array, groups: int) -> Array:
     return _sealed(Kind.DEPTHWISE, matrices.shape, groups, [], table)
 
 
-def pack_int8(
-    matrices: Array, groups: int, one_token: bool = False, moments: Array | None = None
-) -> Array:
+def pack_int8(matrices: Array, groups: int, moments: Array | None = None) -> Array:
     """Round a weight to int8, with a scale for each output, and pack its non-zero quads.
 
-    `one_token` picks the layout that is fastest for a single token. Either takes any number.
     With `moments`, each input channel's mean and variance, rounding keeps the outputs' means.
 
     Raises:
@@ -66,7 +63,7 @@ def pack_int8(
     if np.abs(integers).sum(axis=2, dtype=np.int64).max() > _LARGEST_SUM:
         raise ValueError("it has too many inputs for 32-bit sums")
     quads = integers.view("<i4")
-    width = int8_panels.block_width(quads.shape[2], np.count_nonzero(quads) / quads.size, one_token)
+    width = int8_panels.block_width(quads.shape[2], np.count_nonzero(quads) / quads.size)
     table = scales.tobytes() + integers.sum(axis=2, dtype="<i4").tobytes()
     panels = _panels(quads, int8_panels.encode, width)
     return _sealed(Kind.INT8, matrices.shape, groups, panels, table, width)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from math import inf, prod, sqrt
+from math import inf, sqrt
 from typing import Any
 
 import numpy as np
@@ -203,11 +203,6 @@ def _why_unconvertible(weight: Weight) -> str | None:
     return None
 
 
-def _tokens(layer: nn.Layer, shape: tuple[int, ...]) -> int:
-    """Return the number of vectors or pixels in a layer's input of this shape."""
-    return prod(shape) // layers.kernel_for(layer).attributes["inputs"]
-
-
 def _try_int8(model: nn.Layer, example: Any, weights: list[LayerCosts]) -> None:
     """Pack these weights as int8, and measure the error of each on its float32 inputs."""
     if not weights:
@@ -216,10 +211,9 @@ def _try_int8(model: nn.Layer, example: Any, weights: list[LayerCosts]) -> None:
     moments = {costs: InputMoments() for costs in weights}
     measure_inputs(model, example, {s: moments[costs] for costs in weights for s in costs.shapes})
     for costs in weights:
-        one_token = all(_tokens(s, shape) == 1 for s in costs.shapes for shape in costs.shapes[s])
         try:
             fitted_to = moments[costs].mean_and_variance()
-            costs.in_int8 = layers.pack_int8(costs.layer, one_token, fitted_to)
+            costs.in_int8 = layers.pack_int8(costs.layer, fitted_to)
         except ValueError as error:
             costs.int8_obstacle = str(error)
     errors = {costs: list[float]() for costs in weights if costs.in_int8 is not None}

@@ -131,7 +131,7 @@ def test_a_whole_model_is_one_chain_with_the_same_bits(
     assert np.linalg.norm(y - expected) < 0.1 * np.linalg.norm(expected)
 
 
-def test_predictors_that_share_their_weights_may_start_at_once(tmp_path):
+def test_predictors_that_share_their_weights_may_run_on_any_thread(tmp_path):
     prefix = exported(encoder(), [paddle.randn([1, 9, 32])], tmp_path / "net", [[1, None, 32]])
     inputs = [normal((1, 40 + 30 * i, 32), i) for i in range(4)]
     config = inference.Config(prefix + SUFFIX, prefix + ".pdiparams")

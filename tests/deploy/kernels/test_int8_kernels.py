@@ -1,7 +1,5 @@
 """Every int8 path gives the bits that integer arithmetic in NumPy does."""
 
-from functools import partial
-
 import numpy as np
 import paddle
 import pytest
@@ -35,10 +33,10 @@ PATTERNS = st.sampled_from([0, "blocks", "blocks", "rows", "2:4", 0.97])
 INPUTS = st.sampled_from([np.positive, np.abs, lambda x: -np.abs(x), lambda x: 1e4 * x**3])
 
 
-def linear_with(weight, one_token=False):
+def linear_with(weight):
     layer = nn.Linear(*weight.shape[::-1], bias_attr=False)
     layer.weight.set_value(np.ascontiguousarray(weight.T, "float32"))
-    return converted(layer, partial(layers.pack_int8, one_token=one_token))
+    return converted(layer, layers.pack_int8)
 
 
 @every_path
@@ -49,17 +47,14 @@ def linear_with(weight, one_token=False):
     leading=st.sampled_from([(), (1,), (1, 1), (2, 3, 5)]) | st.tuples(st.integers(2, 140)),
     pattern=PATTERNS,
     shaping=INPUTS,
-    one_token=st.booleans(),
     threads=THREADS,
 )
-def test_a_linear_matches_numpy(
-    path, inputs, outputs, leading, pattern, shaping, one_token, threads
-):
+def test_a_linear_matches_numpy(path, inputs, outputs, leading, pattern, shaping, threads):
     weight, _ = fill(nn.Linear(inputs, outputs), pattern, inputs)
     x = shaping(normal((*leading, inputs), outputs))
 
     with running_on(path, threads):
-        y = linear_with(weight, one_token)(paddle.to_tensor(x))
+        y = linear_with(weight)(paddle.to_tensor(x))
 
     assert_array_equal(values(y), int8_linear_reference(x, weight))
 

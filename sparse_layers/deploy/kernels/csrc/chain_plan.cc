@@ -75,11 +75,9 @@ class Planner {
       piece += stage.is_banded ? time_of(link, 1, rows[i - stage.first].size())
                                : time_of(link, size, link.down.out);
     }
-    // The pieces of one thread differ in size, but each thread may have a largest one.
-    const double turns = stage.pieces * repeats > threads_
-                             ? divide_up(stage.pieces * repeats, threads_) * stage.length /
-                                   double(size * stage.pieces)
-                             : 1;
+    // That was a largest piece. Over several turns, the smaller ones make up for it.
+    double turns = divide_up(stage.pieces * repeats, threads_);
+    if (turns > 1) turns *= double(stage.length) / (size * stage.pieces);
     return turns * piece + chain_.images * whole * kMissTime / threads_ +
            (threads_ > 1) * kJoinTime;
   }
