@@ -5,6 +5,7 @@ A column here is a quad: the weights of four inputs, as one 32-bit word.
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,7 +18,7 @@ _HEADER = np.dtype(
         ("first_column", "<u4"),
         *((name, "u1") for name in ("lanes", "is_dense", "is_first", "is_last")),
         ("counts", "u1", 4),
-        ("unused", "<u4"),
+        ("digest", "<u4"),
         ("rows", "u1", _LANES),
     ]
 )
@@ -63,6 +64,16 @@ def encode(panel: Array, width: int) -> Iterator[bytes]:
             flags = min(_LANES, listed - start), is_dense, is_first, is_last
             header = np.array((first, *flags, counts[lanes][::4], 0, order[lanes]), _HEADER)
             yield header.tobytes() + steps[start // _LANES, : counts[start]].tobytes()
+
+
+def with_digest(data: bytes, weight: Array) -> bytes:
+    """Return a panel whose first slice holds a CRC of the whole weight.
+
+    The kernels tell weights apart by their checksums, which a reordering would leave the same.
+    """
+    header = np.frombuffer(data, _HEADER, 1).copy()
+    header["digest"] = zlib.crc32(weight.tobytes())
+    return header.tobytes() + data[_HEADER.itemsize :]
 
 
 def decode(data: bytes, out: Array) -> None:

@@ -66,6 +66,7 @@ def pack_int8(matrices: Array, groups: int, moments: Array | None = None) -> Arr
     width = int8_panels.block_width(quads.shape[2], np.count_nonzero(quads) / quads.size)
     table = scales.tobytes() + integers.sum(axis=2, dtype="<i4").tobytes()
     panels = _panels(quads, int8_panels.encode, width)
+    panels[0] = int8_panels.with_digest(panels[0], quads)
     return _sealed(Kind.INT8, matrices.shape, groups, panels, table, width)
 
 

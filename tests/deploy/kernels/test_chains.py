@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import paddle
 import pytest
-from helpers import PADDLE_3, assert_matches, values
+from helpers import PADDLE_3, assert_matches, run_python, values
 from hypothesis import given
 from hypothesis import strategies as st
 from kernel_helpers import (
@@ -215,6 +215,33 @@ def test_a_chain_holds_what_it_can_and_broadcasts_as_its_layers_do(
     for y, exact in zip(*outputs):
         assert y.shape == exact.shape
         assert (y - exact).norm() < 0.05 * exact.norm()
+
+
+PEAK_GROWTH = """
+import resource, sys, paddle, sparse_layers as sl
+sl.load_kernels()
+model, x = paddle.jit.load(sys.argv[1]), paddle.ones([64, 512, 64])
+with paddle.no_grad():
+    model(x[:1], x[:1])
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    model(x, x[:1])
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 // (4 * 64 * 512 * 64))
+"""
+
+
+class Deep(nn.Sequential):
+    def forward(self, x, positions):
+        return nn.Sequential.forward(self, self[0](x) + positions)
+
+
+@pytest.mark.slow
+def test_a_chain_that_broadcasts_does_not_keep_every_output(tmp_path):
+    model, example = Deep(*(nn.Linear(64, 64) for _ in range(30))), [paddle.randn([2, 512, 64])] * 2
+
+    prefix = exported(model, example, tmp_path / "net", [[None, 512, 64]] * 2)
+
+    assert ours_in(prefix) == ["chain"]
+    assert int(run_python("-c", PEAK_GROWTH, prefix).split()[-1]) < 10  # in outputs of one layer
 
 
 @pytest.mark.skipif(not PADDLE_3, reason="Paddle 2.6 refuses an empty result of a custom operator")

@@ -176,9 +176,11 @@ def test_rows_that_share_columns_give_exact_sums(path, density, height):
     assert_array_equal(values(y), int8_linear_reference(x, weight))
 
 
-def test_a_weight_that_is_overwritten_after_its_first_use_counts():
-    weight, x = normal((32, 64)), normal((20, 64))
-    moved = np.roll(weight, 8, axis=1)  # whose checksums are the same
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_weight_that_is_overwritten_after_its_first_use_counts(axis):
+    weight, x = normal((256, 256)), normal((20, 256))
+    order = np.r_[:8, 16:24, 8:16, 24:256]  # which leaves the sum of the words as it is
+    moved = weight.take(order, axis)
     layer = linear_with(weight)
     layer(paddle.to_tensor(x))
 

@@ -1,6 +1,6 @@
 // Layers that run one after another, with the values between them in memory of the chain's own.
 // Neighbouring layers form a stage, which runs piece by piece so that its values stay in the cache.
-// The outputs are those that the layers give one by one.
+// The outputs are those that the layers give one by one, in int8 to the last bit.
 #pragma once
 
 #include <algorithm>

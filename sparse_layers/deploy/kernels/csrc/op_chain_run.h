@@ -96,6 +96,25 @@ class ChainBuilder {
   std::vector<std::shared_ptr<GroupedCache>> caches_;
 };
 
+// Runs each layer as its own operator, and frees each of `results` after its last reader.
+Tensor one_by_one(std::vector<ChainLayer>& layers, std::vector<Tensor>& results) {
+  std::vector<size_t> last_reader(layers.size() + 1);
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const LinkSettings& link = layers[i].settings;
+    for (int read : {link.source, link.second, link.third}) {
+      if (LinkSettings::kInput <= read && read < static_cast<int>(i)) last_reader[read + 1] = i;
+    }
+  }
+  for (size_t i = 0; i < layers.size(); ++i) {
+    results.push_back(layers[i].run_alone(results));
+    layers[i].steps.reset();  // which may hold a residual
+    for (size_t value = 0; value <= i; ++value) {
+      if (last_reader[value] == i) results[value] = Tensor();
+    }
+  }
+  return results.back();
+}
+
 std::vector<Tensor> chain(const Tensor& given, const std::vector<Tensor>& operands,
                           const Tensor& factors, const std::vector<int>& links,
                           const std::vector<std::string>& steps, const std::vector<float>& numbers,
@@ -118,7 +137,6 @@ std::vector<Tensor> chain(const Tensor& given, const std::vector<Tensor>& operan
                     [&](auto& layer) { return builder.add(layer); })) {
       return builder.run();
     }
-    for (ChainLayer& layer : layers) results.push_back(layer.run_alone(results));
-    return results.back();
+    return one_by_one(layers, results);
   });
 }

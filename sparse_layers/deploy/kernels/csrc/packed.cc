@@ -89,7 +89,7 @@ void PackedWeight::check(uint64_t checksum) const {
 }
 
 uint64_t PackedWeight::fingerprint() const {
-  // A checksum would stay the same if the quads changed places, so some of those count too.
+  // Without a digest, as in earlier releases, the checksums do not show the order of the quads.
   constexpr int64_t kSamples = 16;
   const auto* words = reinterpret_cast<const uint64_t*>(data_);
   uint64_t hash = 0;

@@ -67,7 +67,7 @@ struct QuadSlice {
   uint8_t is_first;   // whether no earlier slice has these rows
   uint8_t is_last;    // whether no later one has
   uint8_t counts[4];  // the steps that each four rows need, in falling order
-  uint32_t unused;
+  uint32_t digest;    // only makes the checksum depend on the order of the quads
   uint8_t rows[kLanes];
 
   template <typename Part>
