@@ -46,7 +46,6 @@ auto reducer_for(const Axis& down) {
 void filter_planes(const Filter& f, int64_t first, int64_t end, const FilterBuffers& buffers) {
   if (const auto slide = slider_for(f)) return slide(f, first, end);
   const PaddedPlane& plane = buffers.plane;
-  const int64_t pixels = f.down.out * f.across.out;
   const int64_t taps = f.down.kernel * f.across.kernel, copies = f.outputs / f.inputs;
   const auto reduce = f.weights ? reducer_for<WeightedSum>(f.down) : reducer_for<Maximum>(f.down);
   fill(buffers.padded, buffers.batch * plane.size + kSlack,

@@ -47,9 +47,10 @@ class GroupSums {
   // Adds the products of one column with the rows in kSet. `quad(i)` broadcasts their weights.
   template <unsigned kSet, typename Quads>
   SPARSE_LAYERS_INLINE void add(const float* column, Quads quad) {
-    Bits weights[kGroupRows];
+    constexpr int kRows = rows_in(kSet);
+    Bits weights[kGroupRows] = {};
     SPARSE_LAYERS_UNROLL
-    for (int i = 0; i < rows_in(kSet); ++i) weights[i] = quad(i);
+    for (int i = 0; i < kRows; ++i) weights[i] = quad(i);
     SPARSE_LAYERS_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const Bits x = (Bits)unfused(load(column + v * kWidth));  // or GCC loads it for each use
