@@ -21,7 +21,7 @@ def test_integers_stay_near_and_in_range_and_zeros_stay_zero(seed, channels, tap
     moments[1] = np.abs(moments[1]) * 1e-3
 
     plain, kept = (
-        packing.unpack(packing.pack_int8(weight.astype("float32"), 2, False, given))[0].astype(int)
+        packing.unpack(packing.pack_int8(weight.astype("float32"), 2, given))[0].astype(int)
         for given in (None, moments)
     )
 
