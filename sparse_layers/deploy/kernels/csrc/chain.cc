@@ -45,10 +45,6 @@ int64_t pitch_for(int64_t pixels) {
   return pixels == 1 ? 1 : pitch + (pitch % (8 * kLineFloats) == 0) * kLineFloats;
 }
 
-bool is_one_pixel(const Link& link) {
-  return link.down.in * link.across.in == 1 && link.down.out * link.across.out == 1;
-}
-
 // Whether a link may write over its residual, which no other link will read from now on.
 bool can_overwrite(const ChainGraph& graph, const Stage& stage, int index) {
   const Link& link = graph.chain.links[index];
@@ -191,8 +187,8 @@ void ChainRun::run_piece(const Stage& stage, int64_t index, float* memory, float
     Span in, out = rows[i - stage.first];
     if (stage.is_banded) {
       in = reach_of(down, out);
-      down.padding += in.first - out.first * down.stride, down.in = in.size(),
-                                                          down.out = out.size();
+      down.padding += in.first - out.first * down.stride;
+      down.in = in.size(), down.out = out.size();
     }
     const View x = view(link.source, in.first), y = view(link.output, out.first);
     const View residual =
@@ -233,17 +229,9 @@ void ChainRun::run_piece(const Stage& stage, int64_t index, float* memory, float
                       pitches});
     } else {
       const std::vector<Quantizer>& known = quantizers[i - stage.first];
-      compute(Product{*link.weight,
-                      *link.cache,
-                      images.size(),
-                      down,
-                      link.across,
-                      {is_one_pixel(link), is_one_pixel(link)},
-                      x.data,
-                      epilogue,
-                      y.data,
-                      pitches,
-                      known.empty() ? nullptr : &known[image * link.weight->groups]});
+      compute(Product{*link.weight, *link.cache, images.size(), down, link.across,
+                      Layout::of_layer(false, link.down, link.across), x.data, epilogue, y.data,
+                      pitches, known.empty() ? nullptr : &known[image * link.weight->groups]});
     }
   }
 }

@@ -44,6 +44,12 @@ struct Quantizer {
 // Whether the channels are last in x, and in y and the residual.
 struct Layout {
   bool x_last, y_last;
+
+  // With one pixel in and out, both layouts are the same, and channels-last copies faster.
+  static Layout of_layer(bool channels_last, Axis down, Axis across) {
+    const bool last = channels_last || (down.in * across.in == 1 && down.out * across.out == 1);
+    return {last, last};
+  }
 };
 
 // A packed weight times activations: a convolution, of which a Linear is the 1 x 1 case with the

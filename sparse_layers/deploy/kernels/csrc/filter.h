@@ -54,8 +54,8 @@ void filter_planes(const Filter& f, int64_t first, int64_t end, const FilterBuff
     count = std::min(copies == 1 ? buffers.batch : 1, end - first);
     pad_planes(plane, f.x + first / copies * f.pitches.x, count, f.pitches.x, buffers.padded);
     for (int64_t i = 0; i < count; ++i) {
-      reduce(buffers, buffers.padded + i * plane.size,
-             f.weights ? f.weights + channel * taps : nullptr, buffers.sums);
+      reduce(buffers, buffers.padded + i * plane.size, within(f.weights, channel * taps),
+             buffers.sums);
       finish_filtered(f, first + i, buffers.sums);
       if (++channel == f.outputs) channel = 0;
     }

@@ -23,7 +23,7 @@ class GroupSums {
     const uint32_t* at = reinterpret_cast<const uint32_t*>(&group + 1);
     if (group.steps[0] != RowGroup::kDense) return add_steps<1>(group, at, block);
     for (const float* end = block + width * kStride; block != end; block += kStride) {
-      if (kGroupRows > 1) prefetch_weights(at);
+      prefetch_weights(at);
       add<(1 << kGroupRows) - 1>(block, [&](int i) { return Bits{} + at[i]; });
       at += kGroupRows;
     }
@@ -83,7 +83,7 @@ class GroupSums {
     constexpr int kHead = column_words(kLevel, kGroupRows);
     constexpr int kWords = kHead + kLevel * sets_at(kLevel, kGroupRows);
     for (const uint32_t* end = at + group.steps[kLevel - 1] * kWords; at != end; at += kWords) {
-      if (kGroupRows > 1) prefetch_weights(at);
+      prefetch_weights(at);
       add_step<kLevel>(kHead == 1 ? *at : load<uint64_t>(at), at + kHead, block);
     }
     if constexpr (kLevel < kGroupRows) return add_steps<kLevel + 1>(group, at, block);

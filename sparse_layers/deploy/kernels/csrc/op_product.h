@@ -19,14 +19,12 @@ Tensor product(const Tensor& given, const Tensor& packed, int inputs, int output
   const auto& [images, down, across, shape] = geometry;
   const PackedWeight weight = weight_for(packed, inputs, outputs, geometry);
   const std::shared_ptr<GroupedCache> cache = cache_for(packed);
-  // With one pixel in and out, both layouts are the same, and channels-last copies faster.
-  const bool last = channels_last || (down.in * across.in == 1 && down.out * across.out == 1);
+  const Layout layout = Layout::of_layer(channels_last, down, across);
   Tensor y = new_tensor(shape);
   Epilogue epilogue = steps.epilogue();
   if (!steps.residual.defined() || steps.residual.shape() == shape) {
     if (y.numel() > 0)
-      compute(
-          {weight, *cache, images, down, across, {last, last}, input, epilogue, y.data<float>()});
+      compute({weight, *cache, images, down, across, layout, input, epilogue, y.data<float>()});
     return y;
   }
 
@@ -35,7 +33,7 @@ Tensor product(const Tensor& given, const Tensor& packed, int inputs, int output
   Epilogue before = none.epilogue();
   std::swap(before.scale, epilogue.scale), std::swap(before.shift, epilogue.shift);
   if (y.numel() > 0)
-    compute({weight, *cache, images, down, across, {last, last}, input, before, y.data<float>()});
+    compute({weight, *cache, images, down, across, layout, input, before, y.data<float>()});
   y = paddle::experimental::add(y, steps.residual);
   const Shape sum = y.shape();
   require(sum.size() == shape.size() && sum[channels_last ? sum.size() - 1 : 1] == outputs,

@@ -12,9 +12,7 @@ struct WeightedSum {
 struct Maximum {
   static constexpr float kStart = -INFINITY;
   static SPARSE_LAYERS_INLINE Floats weight(const float*, int64_t) { return Floats{}; }
-  static SPARSE_LAYERS_INLINE Floats add(Floats most, Floats x, Floats) {
-    return most > x ? most : x;
-  }
+  static SPARSE_LAYERS_INLINE Floats add(Floats most, Floats x, Floats) { return larger(most, x); }
 };
 
 // Writes one plane of y from its sums, which may lie in its place.

@@ -141,7 +141,7 @@ class OutputLines {
 
   template <int kCount, int kTokens>
   SPARSE_LAYERS_INLINE void prefetch(Corner corner, int done, const uint8_t* rows) const {
-    constexpr int kLine = kCacheLine / sizeof(float), kShare = kTokens * kCount / kLine;
+    constexpr int kLine = kLineFloats, kShare = kTokens * kCount / kLine;
     if (channels_last_) {
       const float* first = corner.data + done % kLine / kCount * kShare * corner.pitch;
       SPARSE_LAYERS_UNROLL

@@ -90,11 +90,8 @@ def guard_inputs(graph: Graph) -> dict[Hashable, Any]:
     needed = graph.pruned()
 
     def is_guarded(key: Hashable) -> bool:
-        return (
-            0
-            < needed.reads(key)
-            == sum(op.kind == operators.CHAIN for _, op in needed.readers(key))
-        )
+        by_chains = sum(op.kind == operators.CHAIN for _, op in needed.readers(key))
+        return by_chains > 0 and by_chains == needed.reads(key)
 
     inputs = [value for value in rewriting.program_inputs() if not is_guarded(key_of(value))]
     return {key_of(value): rewriting.interpose(value, operators.INPUT) for value in inputs}
