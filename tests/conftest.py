@@ -15,6 +15,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sparse_layers import asp
+from sparse_layers._paddle.tracing import forget_failed_traces
 from sparse_layers.cli import main
 
 settings.register_profile(
@@ -41,6 +42,12 @@ def _small_heap():
 def _seeded():
     paddle.seed(0)
     np.random.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_leaked_trace():
+    """Keep a trace that failed inside Paddle's own `jit.save` from breaking a later test's."""
+    forget_failed_traces()
 
 
 @pytest.fixture

@@ -51,22 +51,32 @@ def is_new_to_trace(thing: object) -> bool:
 
 @contextmanager
 def cleaning_up_failed_trace() -> Iterator[None]:
-    """Clear Paddle's global tracing tables if the `with` block raises.
-
-    Paddle 3 keeps a failed trace's values by id, and crashes if a later trace reuses one of the
-    ids.
-    """
+    """Call `forget_failed_traces` if the `with` block raises."""
     try:
         yield
     except BaseException:
-        # The recorder module has moved between Paddle releases.
-        paths = (f"paddle.jit.{name}.parameter_recorder" for name in ("dy2static", "pir_dy2static"))
-        module = next(filter(None, map(sys.modules.get, paths)), None)
-        for name in ("_global_parameter_recorder", "_global_inplace_map"):
-            for table in getattr(getattr(module, name, None), "__dict__", {}).values():
-                if isinstance(table, dict):
-                    table.clear()
+        forget_failed_traces()
         raise
+
+
+def forget_failed_traces() -> None:
+    """Clear Paddle's global tracing tables.
+
+    They keep a failed trace's parameters under the id of its program. A later program that gets
+    the same id inherits them, and then crashes or cannot be saved.
+    """
+    # PIR's recorder has moved between Paddle releases.
+    paths = (f"paddle.jit.{name}.parameter_recorder" for name in ("dy2static", "pir_dy2static"))
+    module = next(filter(None, map(sys.modules.get, paths)), None)
+    old_ir = translator.ProgramTranslator.get_instance()
+    recorders = [
+        *(getattr(module, f"_global_{n}", None) for n in ("parameter_recorder", "inplace_map")),
+        *(getattr(old_ir, name, None) for name in ("_params_recorder", "_inplace_map")),
+    ]
+    for recorder in recorders:
+        for table in getattr(recorder, "__dict__", {}).values():
+            if isinstance(table, dict):
+                table.clear()
 
 
 class _Caller(nn.Layer):

@@ -207,3 +207,13 @@ def test_a_norm_that_onnx_would_get_wrong_is_refused(tmp_path):
 
     with pytest.raises(ValueError, match="channels-last BatchNorm"):
         sl.export(model, tmp_path / "net.onnx", [InputSpec([1, 8, 8])])
+
+
+def test_a_failed_export_leaves_no_parameters_for_a_later_trace_to_inherit(tmp_path):
+    mismatched = nn.Sequential(nn.Linear(8, 4), nn.Linear(8, 4))
+
+    with pytest.raises(ValueError, match="could not trace"):
+        sl.export(mismatched, tmp_path / "net", SPEC)
+
+    translator = paddle.jit.dy2static.program_translator.ProgramTranslator.get_instance()
+    assert translator._params_recorder.params_dict == {}
