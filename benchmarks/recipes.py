@@ -25,6 +25,8 @@ import sparse_layers as sl
 SEEDS = (0, 1, 2)
 # These run on every seed. The other points of the plot run on the first.
 MAIN = [("dense", 0.0), ("SRSTE", "2:4"), ("Gradual", 0.9), ("RigL", 0.9), ("fixed mask", 0.9)]
+CHANNELS = "35% channels"  # which leaves just under half of the multiply-adds
+MAIN += [("Gradual", CHANNELS)]
 FURTHER = [("SRSTE", 0.9)] + [(r, 0.98) for r in ("Gradual", "RigL", "fixed mask", "SRSTE")]
 Results = dict[str, dict[str, dict[str, float]]]  # by recipe, pattern and seed
 
@@ -43,8 +45,10 @@ def run(folder: Path, epochs: int, recipe: str, pattern: str | float, seed: int)
     model = job.small_cnn(side=28, conv_bias=False)
     if recipe != "dense":
         # Trained weights show which layers need them. The other recipes choose before training.
-        shared = sl.Unstructured(pattern, allocation="global") if recipe == "Gradual" else pattern
-        sl.sparsify(model, shared, schedule=schedule_for(recipe, job.steps(training, epochs)))
+        is_global = recipe == "Gradual" and pattern != CHANNELS
+        shared = sl.Unstructured(pattern, allocation="global") if is_global else pattern
+        schedule = schedule_for(recipe, job.steps(training, epochs))
+        sl.sparsify(model, shared, schedule=schedule, example=training.images[:1])
     job.train(model, training, epochs, seed)
     assert recipe == "dense" or sl.report(model).ok
     found = [(recipe, pattern, seed, job.accuracy(model, test))]
@@ -78,6 +82,7 @@ def plot(results: Results, path: Path) -> None:
                 [100 * a for a in runs.values()],
             )
             for pattern, runs in results[recipe].items()
+            if pattern != CHANNELS
         )
         means = [statistics.mean(runs) for _, runs in points]
         spread = [[abs(edge(r) - m) for (_, r), m in zip(points, means)] for edge in (min, max)]

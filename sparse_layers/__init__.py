@@ -37,7 +37,7 @@ from .layers import SparseConv2D, SparseLinear
 from .model.layer_types import register_layer
 from .model.masking import finalize
 from .optimizer.decorating import decorate
-from .patterns import NM, Block, Unstructured
+from .patterns import NM, Block, Channels, Unstructured
 from .permutation.permuting import permute_channels
 from .permutation.search import find_permutation
 from .pruning import sparsify
@@ -53,6 +53,7 @@ __all__ = [
     "NM",
     "SRSTE",
     "Block",
+    "Channels",
     "Gradual",
     "Report",
     "RigL",

@@ -13,7 +13,9 @@ from ._paddle import parallel
 from ._utils.interrupts import uninterrupted
 from ._utils.tensors import overwrite
 from .calibration.calibrating import calibrate
+from .calibration.channels import choose_channels
 from .calibration.output_layers import output_weights
+from .channels.planning import plan_channels
 from .data.batches import Batch, read_batches
 from .data.padding import TokenMask
 from .masks.update import Candidate, MaskUpdate, compute_masks
@@ -28,6 +30,7 @@ from .optimizer.decorating import check_optimizer, decorate
 from .optimizer.positions import catch_up_all
 from .optimizer.updates import copy_to_master_weights
 from .patterns import Pattern
+from .patterns.layout import Layout
 from .schedules import Schedule, ScheduleRunner, start_schedule
 
 Model = TypeVar("Model", bound=nn.Layer)
@@ -45,6 +48,7 @@ def sparsify(
     optimizer: Any = None,
     method: MethodLike = None,
     data: Iterable[Any] | None = None,
+    example: Any = None,
     schedule: Schedule | None = None,
     token_mask: TokenMask = None,
 ) -> Model:
@@ -101,11 +105,15 @@ def sparsify(
     parallel.note_existing_wrappers(model)
     solver = solver_for(method, has_data=data is not None)
     batches = read_batches(data, model, token_mask) if solver else []
+    example = batches[0].inputs if batches and example is None else example
+    traced = plan_channels(model, plan, example, with_scales=not callable(method))
     if solver and solver.needs_fisher:
         _spare_small_output_layers(plan, model, batches[0])
     updates = masks_for_plan(plan, as_method(None if solver else method))
     _check_none_empty(updates)
-    biases = calibrate(model, updates, solver, batches) if solver else []
+    if solver and traced:
+        choose_channels(model, plan, updates, batches, solver.needs_fisher)
+    biases = calibrate(model, updates, solver, batches, traced=traced) if solver else []
     adjusted = [weight.tensor for weight, update in updates.items() if update.values is not None]
     runner = ScheduleRunner(schedule, method) if schedule else None
     schedule_entries = start_schedule(plan, updates, runner) if runner else {}
@@ -158,7 +166,7 @@ def masks_for_plan(plan: Plan, method: Method) -> dict[Weight, MaskUpdate]:
         if weights[0] in plan.existing:
             updates[weights[0]] = _existing_mask(weights[0], pattern)
         else:
-            candidates = [_candidate(weight, method) for weight in weights]
+            candidates = [_candidate(weight, plan.layout_of(weight), method) for weight in weights]
             updates |= zip(weights, compute_masks(pattern, candidates))
     if not plan.existing and all(bool(update.mask.all()) for update in updates.values()):
         raise ValueError(
@@ -185,7 +193,7 @@ def _check_none_empty(updates: dict[Weight, MaskUpdate]) -> None:
             )
 
 
-def _candidate(weight: Weight, method: Method) -> Candidate:
+def _candidate(weight: Weight, layout: Layout, method: Method) -> Candidate:
     """Return `weight` as a `Candidate` that `method` scores. Score errors name the weight."""
 
     def scores() -> Tensor:
@@ -194,5 +202,4 @@ def _candidate(weight: Weight, method: Method) -> Candidate:
         except BadScores as error:
             raise ValueError(f"{weight}: {error}") from None
 
-    assert weight.main_use.layout is not None
-    return Candidate(weight.main_use.layout, weight.values, scores)
+    return Candidate(layout, weight.values, scores)

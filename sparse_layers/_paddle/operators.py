@@ -22,6 +22,8 @@ _OLD_IR_KINDS = {
     **{f"{name}2": name for name in ("reshape", "transpose", "squeeze", "unsqueeze")},
     **{f"hard_{name}": f"hard{name}" for name in ("swish", "sigmoid")},
     **dict.fromkeys(["lookup_table", "lookup_table_v2"], "embedding"),
+    "sum": "add_n",
+    "grid_sampler": "grid_sample",
     "fill_constant": "full",
     "fill_any_like": "full_like",
     "flatten_contiguous_range": "flatten",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from math import prod
 from typing import Any
 
@@ -85,3 +87,14 @@ def exceeds(flags: Tensor, allowed: Tensor) -> bool:
 def overwrite(tensor: Tensor, values: Tensor) -> None:
     """Overwrite `tensor` with `values` in place, outside autograd."""
     paddle.assign(values.detach(), _paddle.alias(tensor))
+
+
+@contextmanager
+def holding(changes: Iterable[tuple[Tensor | None, Tensor | None]]) -> Iterator[None]:
+    """Inside the block, each tensor that is given holds other values."""
+    with ExitStack() as stack:
+        for tensor, values in changes:
+            if tensor is not None and values is not None:
+                stack.callback(overwrite, tensor, tensor.detach().clone())
+                overwrite(tensor, values)
+        yield

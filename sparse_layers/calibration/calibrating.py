@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -11,15 +12,19 @@ from paddle import Tensor, nn
 from .. import _paddle
 from .._utils.progress import Clock
 from .._utils.tensors import exceeds, nonzero, overwrite, widened
+from ..channels.planning import TracedChannels
 from ..data.batches import Batch
 from ..masks.distributed import Replicas
 from ..masks.update import CalibrationResult, MaskUpdate, kept_magnitude
 from ..methods.problem import Fisher, Solver, masked
+from ..methods.surgeon import refit
 from ..model.copies import inference_copy, matching_weights
 from ..model.selectors import selector_for
 from ..model.weights import Weight
+from ..patterns.channels import KeptInputs
 from .fisher import measure_fishers
 from .pipeline import LayerCall, SequentialPipeline
+from .residuals import find_residuals
 from .samples import Sampling, samplings_for
 from .statistics import Statistics, refittable_biases, why_unobservable
 
@@ -33,12 +38,14 @@ def calibrate(
     batches: list[Batch],
     fishers: Mapping[str, Fisher] | None = None,
     show: Callable[[float, str, str], None] | None = None,
+    traced: TracedChannels | None = None,
 ) -> list[tuple[Tensor, Tensor]]:
     """Replace the magnitude-based mask updates in `updates` with calibrated ones.
 
     Args:
         fishers: What `measure_fishers` gave for the model, if it has been called already.
         show: Is told of the progress, in place of a bar.
+        traced: The graph of the weights that are under `Channels`.
 
     Returns:
         Each bias that may be refitted, paired with its new values.
@@ -48,7 +55,7 @@ def calibrate(
     """
     # Under TF32, rounding leaves the Hessians without a Cholesky factor.
     with inference_copy(model) as copied, _paddle.without_tf32():
-        calibration = _Calibration(model, copied, updates, solver)
+        calibration = _Calibration(model, copied, updates, solver, traced)
         if calibration.layers:
             with closing(Clock("sparsify")) as clock:
                 calibration.run(batches, fishers, show or clock.show)
@@ -63,7 +70,12 @@ class _Calibration:
     """
 
     def __init__(
-        self, model: nn.Layer, copy: nn.Layer, updates: dict[Weight, MaskUpdate], solver: Solver
+        self,
+        model: nn.Layer,
+        copy: nn.Layer,
+        updates: dict[Weight, MaskUpdate],
+        solver: Solver,
+        traced: TracedChannels | None,
     ) -> None:
         self.updates, self.solver, self.copy = updates, solver, copy
         self.copies = dict(zip(map(id, model.parameters()), self.copy.parameters()))
@@ -77,12 +89,18 @@ class _Calibration:
             with _paddle.computing_on(weight.tensor):
                 fits = not exceeds(nonzero(weight.values()), updates[weight].mask)
             users = [use.owner.layer for use in copied.uses if use.layout]
-            if fits:
+            # A layer that keeps all its channels still makes up for earlier ones.
+            if fits and not (traced and weight in traced.readers):
                 updates[weight] = replace(updates[weight], calibration=CalibrationResult(0.0, None))
             elif reason := why_unobservable(copied):
                 self._fall_back(weight, reason)
             else:
                 self.layers |= dict.fromkeys(users, number)
+        readers = {self.weights[number]: layer for layer, number in self.layers.items()}
+        readers = {w: layer for w, layer in readers.items() if traced and w in traced.readers}
+        self.residuals = (
+            find_residuals(copy, traced, readers) if traced and not os.environ.get("NORES") else {}
+        )
 
     def run(
         self,
@@ -92,8 +110,11 @@ class _Calibration:
     ) -> None:
         """Run the batches through the copy, and solve for each weight when its layer is reached."""
         if fishers is None and self.solver.needs_fisher:
-            solved = [self.copied_weights[number] for number in self.layers.values()]
-            fishers = measure_fishers(self.copy, solved, batches, show)
+            patterns = {n: self.updates[self.weights[n]].pattern for n in self.layers.values()}
+            solved = [
+                self.copied_weights[n] for n in patterns if not isinstance(patterns[n], KeptInputs)
+            ]
+            fishers = measure_fishers(self.copy, solved, batches, show) if solved else {}
         self.fishers = [(fishers or {}).get(selector_for(w)) for w in self.copied_weights]
         originals = [(w.tensor, w.values()) for w in self.weights]
         originals += [(bias, bias) for bias in self.biases.values()]
@@ -101,7 +122,11 @@ class _Calibration:
             id(self.copies[id(t)]): _paddle.as_buffer(values, "dense") for t, values in originals
         }
         pipeline = SequentialPipeline(
-            self.copy, self.layers, dense if self.solver.follows_dense_model else None, batches
+            self.copy,
+            self.layers,
+            dense if self.solver.follows_dense_model else None,
+            batches,
+            self.residuals,
         )
         total = len(pipeline.open)
         samplings = samplings_for(batches)
@@ -129,7 +154,10 @@ class _Calibration:
             update, copied = self.updates[weight], self.copies[id(weight.tensor)].detach()
             mask = nonzero(replicas.agreed(weight.tensor, update.mask.astype("float32")))
             values = replicas.agreed(weight.tensor, copied)
-            self.updates[weight] = replace(update, mask=mask, values=values)
+            if isinstance(pattern := update.pattern, KeptInputs):
+                kept = update.layout.to_matrices(mask).any(axis=[0, 1]).numpy()
+                pattern = KeptInputs.of(kept, pattern.parent)
+            self.updates[weight] = replace(update, pattern=pattern, mask=mask, values=values)
         return [(b, replicas.agreed(b, self.copies[id(b)].detach())) for b in self.biases.values()]
 
     def _collect(
@@ -145,7 +173,8 @@ class _Calibration:
                     found = pruned.target, Statistics(weight, self.biases.get(weight), fisher)
                 if pruned.target == found[0]:
                     dense_x = dense.x if dense and self.solver.follows_dense_model else None
-                    found[1].add(pruned.layer, pruned.x, dense_x, samplings[pruned.batch])
+                    owed = _owed(pruned, dense)
+                    found[1].add(pruned.layer, pruned.x, dense_x, samplings[pruned.batch], owed)
         return found
 
     def _solve(self, statistics: Statistics) -> None:
@@ -156,7 +185,8 @@ class _Calibration:
         weight, update = statistics.weight, self.updates[statistics.weight]
         if reason := statistics.finish():
             return self._fall_back(weight, reason)
-        if not (fit := statistics.solve(update.pattern, self.solver.solve)):
+        solve = refit if isinstance(update.pattern, KeptInputs) else self.solver.solve
+        if not (fit := statistics.solve(update.pattern, solve)):
             return self._fall_back(weight, "its statistics are singular")
         copied = self.copies[id(weight.tensor)]
         overwrite(copied, fit.values)
@@ -179,3 +209,11 @@ class _Calibration:
         with _paddle.computing_on(weight.tensor):
             pruned = masked(widened(weight.values()), update.mask).astype(weight.tensor.dtype)
         overwrite(self.copies[id(weight.tensor)], pruned)
+
+
+def _owed(pruned: LayerCall, dense: LayerCall | None) -> Tensor | None:
+    """Return what the pruned model's residual lacks of the dense model's, if both are known."""
+    if dense is None or dense.residual is None or pruned.residual is None:
+        return None
+    is_matched = dense.residual.shape == pruned.residual.shape
+    return dense.residual - pruned.residual if is_matched else None

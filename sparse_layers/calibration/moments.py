@@ -32,8 +32,11 @@ class Moments:
         self.paired = True  # whether every sample came with the dense model's matching sample
         self._gap, self._gap_squares = paddle.zeros_like(self._x), paddle.zeros([], weight.dtype)
 
-    def add(self, x: Tensor, dense: Tensor | None) -> None:
-        """Add samples `x` to the sums, with the dense model's matching samples if there are any."""
+    def add(self, x: Tensor, dense: Tensor | None, owed: Tensor | None = None) -> None:
+        """Add samples `x` to the sums, with the dense model's matching samples if there are any.
+
+        `owed` is further drift, such as that of a residual stream.
+        """
         x = x.astype(self.weight.dtype)
         if not self.count:
             self._origin = x.mean(axis=1, keepdim=True)
@@ -47,6 +50,7 @@ class Moments:
             self._gap = self._gap + gap.sum(axis=1, keepdim=True)
             self._gap_squares += paddle.dot(gap.reshape([-1]), gap.reshape([-1]))
             drift = paddle.matmul(gap, self.weight, transpose_y=True)
+            drift = drift if owed is None else drift + owed.astype(drift.dtype)
             self._drift = self._drift + drift.sum(axis=1, keepdim=True)
             self._drift_x.add_(paddle.matmul(drift, shifted, transpose_x=True))
             self._drift_squares += drift.square().sum()

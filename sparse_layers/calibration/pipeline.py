@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import paddle
 from paddle import Tensor, nn
 
 from .. import _paddle
@@ -18,6 +19,7 @@ from ..data.examples import tensors_in
 from ..evaluation.running import call
 from ..model.interception import intercepting
 from .passes import PausablePass
+from .residuals import Residual
 
 _BUDGET_VARIABLE = "SPARSE_LAYERS_CALIBRATION_GB"
 _CPU_BYTES = 2 * 10**9
@@ -32,6 +34,7 @@ class LayerCall(NamedTuple):
     layer: nn.Layer
     x: Tensor | None
     batch: int
+    residual: Tensor | None = None  # what its outputs will be added to, in their units
 
 
 class SequentialPipeline:
@@ -44,6 +47,7 @@ class SequentialPipeline:
         targets: Maps each layer to pause at to its weight's number, counted in the model's order.
         dense: Maps the id of a tensor in `model` to its unpruned values. None if no dense model
             is needed.
+        residuals: Where to find the residual of each target layer that has one.
 
     Attributes:
         open: The numbers of the weights that are not solved yet. The caller removes solved ones.
@@ -55,7 +59,9 @@ class SequentialPipeline:
         targets: Mapping[nn.Layer, int],
         dense: Mapping[int, Tensor] | None,
         batches: Sequence[Batch],
+        residuals: Mapping[nn.Layer, Residual],
     ) -> None:
+        self._residuals = residuals
         self._model, self._targets, self._batches = model, targets, batches
         shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
         self._tensors = [shared] if dense is None else [shared, {**shared, **dense}]
@@ -154,22 +160,36 @@ class SequentialPipeline:
         copies: dict[int, Any] = dict(tensors)
         model = deep_copy(self._model, copies)
         targets = {copies[id(layer)]: (number, layer) for layer, number in self._targets.items()}
+        sources = defaultdict(list)
+        for layer, residual in self._residuals.items():
+            sources[copies[id(residual.source)]].append((layer, residual))
         del copies
+        found: dict[nn.Layer, Tensor] = {}
+
+        def note(layer: nn.Layer, tensor: Any, is_output: bool) -> None:
+            for reader, residual in sources.get(layer, ()):
+                if residual.is_output == is_output:
+                    factors = paddle.to_tensor(residual.factors.astype("float32"))
+                    found[reader] = tensor.astype("float32") * factors
 
         def announce(layer: nn.Layer, args: Any, kwargs: Any, forward: Callable[[], Any]) -> Any:
-            number, original = targets[layer]
-            on_call(LayerCall(number, original, next(tensors_in([args, kwargs]), None), index))
-            return forward()
+            note(layer, x := next(tensors_in([args, kwargs]), None), is_output=False)
+            if layer in targets:
+                number, original = targets[layer]
+                on_call(LayerCall(number, original, x, index, found.get(original)))
+                found.pop(original, None)
+            note(layer, output := forward(), is_output=True)
+            return output
 
         try:
-            with intercepting(targets, announce):
+            with intercepting([*targets, *sources], announce):
                 call(model, self._batches[index].inputs)
         except ValueError as error:
             raise ValueError(f"batch {index} of data: {error}") from error.__cause__
 
 
 def _record_without_input(calls: list[LayerCall], layer_call: LayerCall) -> None:
-    calls.append(layer_call._replace(x=None))
+    calls.append(layer_call._replace(x=None, residual=None))
 
 
 def _memory_budget(weight: Tensor) -> float:

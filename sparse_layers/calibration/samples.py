@@ -103,6 +103,18 @@ def samples(layer: nn.Layer, x: Tensor, sampling: Sampling) -> Iterator[Tensor]:
         )
 
 
+def output_samples(
+    layer: nn.Layer, y: Tensor, sampling: Sampling, columns: int
+) -> Iterator[Tensor]:
+    """Yield the rows of an ungrouped layer's outputs that belong to the pieces from `samples`."""
+    if isinstance(layer, CONVOLUTIONS + TRANSPOSED) and not _paddle.is_channels_last(layer):
+        y = y.transpose([0, *range(2, y.ndim), 1])
+    rows, places = widened(y).reshape([-1, y.shape[-1]]), sampling.chosen(y.shape[:-1], columns)
+    size = max(1, _PIECE_SIZE // columns)
+    for start in range(0, len(places), size):
+        yield paddle.gather(rows, paddle.to_tensor(places[start : start + size])).unsqueeze(0)
+
+
 def _windows(layer: nn.Layer, size: Sequence[int]) -> Array:
     """Return the input pixel under each kernel position of each output pixel; -1 in the padding.
 

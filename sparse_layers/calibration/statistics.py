@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paddle import Tensor, nn
 
 from .. import _paddle
+from .._utils.progress import Clock
 from .._utils.tensors import count, is_finite, nonzero, widened
+from ..data.batches import Batch
+from ..data.examples import tensors_in
+from ..evaluation.running import call
 from ..methods.problem import Fisher, Problem, Solution, to_columns, to_stack
 from ..model.existing import why_not_sparse
+from ..model.interception import intercepting
 from ..model.layer_types import is_embedding, layouts_of
+from ..model.selectors import selector_for
 from ..model.weights import Weight, list_layers
 from ..patterns import Pattern
 from .moments import Moments
-from .samples import Sampling, can_sample, groups_of, is_plain, samples
+from .samples import (
+    Sampling,
+    can_sample,
+    groups_of,
+    is_plain,
+    output_samples,
+    samples,
+    samplings_for,
+)
 
 _DEAD_ENERGY = 1e-10  # an input is dead at or below this share of the mean energy
 
@@ -47,16 +61,29 @@ class Statistics:
         self._moments, self._fits_inputs = Moments(self._matrices(weight.values())), True
 
     def add(
-        self, layer: nn.Layer, x: Tensor | None, dense: Tensor | None, sampling: Sampling
+        self,
+        layer: nn.Layer,
+        x: Tensor | None,
+        dense: Tensor | None,
+        sampling: Sampling,
+        owed: Tensor | None = None,
     ) -> None:
-        """Add an input of the weight's `layer`, with the dense model's input there if known."""
+        """Add an input of the weight's `layer`, with the dense model's input there if known.
+
+        Args:
+            owed: What the layer's outputs must also make up for, in their shape.
+        """
         if x is None or not can_sample(layer, x):
             self._fits_inputs = False
         elif self._fits_inputs:
             is_matched = dense is not None and dense.shape == x.shape
             dense_pieces = samples(layer, dense, sampling) if is_matched else iter(())
+            columns = self._moments.weight.shape[2]
+            owed_pieces = (
+                iter(()) if owed is None else output_samples(layer, owed, sampling, columns)
+            )
             for piece in samples(layer, x, sampling):
-                self._moments.add(piece, next(dense_pieces, None))
+                self._moments.add(piece, next(dense_pieces, None), next(owed_pieces, None))
 
     def finish(self) -> str | None:
         """End the collection, and return why the statistics are unusable, or None.
@@ -118,6 +145,35 @@ class Statistics:
         """Return the weight's values as `[groups, outputs, columns]`."""
         stack = self._layout.to_matrices(widened(values.detach()))
         return to_columns(stack, self._taps).contiguous()
+
+
+def collect_statistics(
+    model: nn.Layer,
+    weights: list[Weight],
+    fishers: Mapping[str, Fisher],
+    batches: Sequence[Batch],
+    clock: Clock,
+) -> tuple[dict[Weight, Statistics], dict[Weight, str]]:
+    """Return each weight's statistics, from one pass, or the reason why it has none."""
+    reasons = {weight: reason for weight in weights if (reason := why_unobservable(weight))}
+    biases = refittable_biases(model, weights)
+    found = {
+        weight: Statistics(weight, biases.get(weight), fishers.get(selector_for(weight)))
+        for weight in weights
+        if weight not in reasons
+    }
+    by_layer = {use.owner.layer: found[w] for w in found for use in w.uses if use.layout}
+
+    def observe(layer: nn.Layer, args: Any, kwargs: Any, forward: Callable[[], Any]) -> Any:
+        by_layer[layer].add(layer, next(tensors_in([args, kwargs]), None), None, sampling)
+        return forward()
+
+    with intercepting(by_layer, observe):
+        for batch, sampling in zip(batches, samplings_for(batches)):
+            clock.tick(sampling.seed / len(batches), "collecting statistics")
+            call(model, batch.inputs)
+    reasons |= {weight: reason for weight in found if (reason := found[weight].finish())}
+    return {weight: found[weight] for weight in found if weight not in reasons}, reasons
 
 
 def why_unobservable(weight: Weight) -> str | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Iterator, Sequence
 
 from .._paddle.operators import Value
+from .._utils.sets import DisjointSets
 from ..graph.graph import Graph
 from .rules import name_of, ties_of
 
@@ -23,7 +24,7 @@ class ChannelGroups:
     """
 
     def __init__(self, graphs: Sequence[Graph], movable: Container[str]) -> None:
-        self._parents: dict[Axis, Axis] = {}
+        self._sets = DisjointSets[Axis]()
         self.used: set[str] = set()
         pinned = [pin for i, graph in enumerate(graphs) for pin in self._add(i, graph, movable)]
         self._pins = {self.root(axis): why for axis, why in reversed(pinned)}
@@ -41,11 +42,10 @@ class ChannelGroups:
         computed = {value.key for op in graph.all_operators for value in op.outputs}
         for op in graph.all_operators:
             covered = set()
-            for tie in ties_of(op):
-                first, *others = axes = [axes_of(value)[axis] for value, axis in tie]
+            for tie in (tie for tie in ties_of(op) if tie.labels is None):
+                axes = [axes_of(value)[axis] for value, axis in tie.axes]
                 covered.update(axes)
-                for other in others:
-                    self._parents[self.root(other)] = self.root(first)
+                self._sets.join(axes)
             for value in [*op.operands(), *op.outputs]:
                 name = names.get(value.key)
                 self.used.update([name] if name else [])
@@ -59,10 +59,7 @@ class ChannelGroups:
 
     def root(self, axis: Axis) -> Axis:
         """Return the representative of the set of axes that are tied to `axis`."""
-        while (parent := self._parents.get(axis, axis)) != axis:
-            self._parents[axis] = self._parents.get(parent, parent)
-            axis = parent
-        return axis
+        return self._sets.root(axis)
 
     def why_pinned(self, root: Axis) -> str | None:
         """Return why the axes in the set of `root` cannot be reordered, or None if they can."""

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from paddle import Tensor, nn
+from paddle import nn
 
 from .._utils.progress import Clock
-from .._utils.tensors import overwrite
+from .._utils.tensors import holding
 from ..calibration.fisher import measure_fishers
 from ..calibration.memory import within_memory
-from ..calibration.samples import samplings_for
-from ..calibration.statistics import Statistics, refittable_biases, why_unobservable
+from ..calibration.statistics import Statistics, collect_statistics
 from ..data.batches import Batch, first_samples
-from ..data.examples import tensors_in
 from ..deploy.kernels.profile import Profile
 from ..evaluation.divergence import Targets
-from ..evaluation.running import call
 from ..methods.admm import admm_sweep
 from ..methods.problem import Fisher
-from ..model.interception import intercepting
-from ..model.selectors import selector_for
 from ..model.weights import Weight
 from ..patterns import NM, Block, Pattern, Unstructured
 from .plan import Option
@@ -84,35 +78,6 @@ class Curve:
         return self.gain * float(np.interp(sparsity, [0, *self.sparsities, 1], roots)) ** 4
 
 
-def collect_statistics(
-    model: nn.Layer,
-    weights: list[Weight],
-    fishers: Mapping[str, Fisher],
-    batches: Sequence[Batch],
-    clock: Clock,
-) -> tuple[dict[Weight, Statistics], dict[Weight, str]]:
-    """Return each weight's statistics, from one pass, or the reason why it has none."""
-    reasons = {weight: reason for weight in weights if (reason := why_unobservable(weight))}
-    biases = refittable_biases(model, weights)
-    found = {
-        weight: Statistics(weight, biases.get(weight), fishers.get(selector_for(weight)))
-        for weight in weights
-        if weight not in reasons
-    }
-    by_layer = {use.owner.layer: found[w] for w in found for use in w.uses if use.layout}
-
-    def observe(layer: nn.Layer, args: Any, kwargs: Any, forward: Callable[[], Any]) -> Any:
-        by_layer[layer].add(layer, next(tensors_in([args, kwargs]), None), None, sampling)
-        return forward()
-
-    with intercepting(by_layer, observe):
-        for batch, sampling in zip(batches, samplings_for(batches)):
-            clock.tick(sampling.seed / len(batches), "collecting statistics")
-            call(model, batch.inputs)
-    reasons |= {weight: reason for weight in found if (reason := found[weight].finish())}
-    return {weight: found[weight] for weight in found if weight not in reasons}, reasons
-
-
 def measure_curves(
     model: nn.Layer,
     statistics: Mapping[Weight, Statistics],
@@ -129,7 +94,7 @@ def measure_curves(
             fit = own.fit_of(solution)
             errors.append(problem.error(solution.weight) if fit else 1.0)
             if fit and errors[-1] > _MEASURABLE_ERROR:
-                with _with_values([(weight.tensor, fit.values), (own.bias, fit.bias)]):
+                with holding([(weight.tensor, fit.values), (own.bias, fit.bias)]):
                     distance = targets.distance_of(model, power=0.5)
                 gains.append(min(distance / errors[-1] ** 2, 1e20))
         # One measurement is noisy, so all of a layer's share one gain.
@@ -137,17 +102,6 @@ def measure_curves(
         gain = float(np.exp(np.mean(np.log(seen)))) if seen else 0.0
         curves[weight] = Curve(gain, levels.measured, tuple(errors))
     return curves
-
-
-@contextmanager
-def _with_values(changes: Iterable[tuple[Tensor | None, Tensor | None]]) -> Iterator[None]:
-    """Inside the block, each tensor that is given holds other values."""
-    with ExitStack() as stack:
-        for tensor, values in changes:
-            if tensor is not None and values is not None:
-                stack.callback(overwrite, tensor, tensor.detach().clone())
-                overwrite(tensor, values)
-        yield
 
 
 class Measurements(NamedTuple):

@@ -18,6 +18,7 @@ from .._utils.progress import Clock
 from .._utils.tables import format_table, html_table, listed, with_prefix
 from .._utils.warnings import warn
 from ..calibration.fisher import measure_fishers
+from ..calibration.statistics import collect_statistics
 from ..data.batches import first_samples, read_batches, shuffled
 from ..data.padding import TokenMask
 from ..evaluation.divergence import Targets
@@ -28,7 +29,7 @@ from ..model.weights import list_layers
 from ..patterns import PatternLike, as_pattern
 from ..patterns.base import checked_sparsity, percent
 from ..reporting import plots
-from .costs import Curve, Levels, collect_statistics, measure_curves
+from .costs import Curve, Levels, measure_curves
 from .plan import Option, upgrades
 
 _CAPTION = "the cost to the model's outputs of pruning one layer alone to each sparsity"

@@ -19,7 +19,10 @@ class Family(Enum):
     CONVOLUTION = auto()
     LOOKUP = auto()
     RECURRENT = auto()
-    ELEMENTWISE = auto()  # also what treats all places along an axis alike, as softmax does
+    EINSUM = auto()
+    ELEMENTWISE = auto()
+    SOFTMAX = auto()
+    ALONG_AXIS = auto()  # works along its `axis`, and treats all places on the others alike
     COPY = auto()
     CAST = auto()  # a copy with another dtype, or without a gradient
     PER_CHANNEL = auto()
@@ -27,7 +30,12 @@ class Family(Enum):
     REDUCTION = auto()
     TRANSPOSE = auto()
     RESHAPE = auto()
+    SHUFFLE = auto()  # moves channels among themselves, or to and from pixels
+    REPEAT = auto()
     SLICE = auto()
+    CONCAT = auto()
+    SPLIT = auto()
+    GATED = auto()
     SHAPE_ONLY = auto()
 
 
@@ -76,6 +84,8 @@ _TABLE = {
     "matmul legacy_matmul mul matmul_with_flatten": Meaning(Family.PRODUCT, _PRODUCT),
     "fc linear_v2": Meaning(Family.PRODUCT, _LINEAR, "input weight"),
     "gemm_epilogue fused_gemm_epilogue": Meaning(Family.PRODUCT),
+    "bmm": Meaning(Family.PRODUCT),
+    "einsum": Meaning(Family.EINSUM),
     "addmm": Meaning(Family.PRODUCT, slots="input x y"),
     "conv2d conv3d depthwise_conv2d conv2d_transpose conv3d_transpose depthwise_conv2d_transpose": (
         Meaning(Family.CONVOLUTION, _CONVOLUTION, "input filter")
@@ -89,13 +99,18 @@ _TABLE = {
     "hardsigmoid": Meaning(Family.ELEMENTWISE, "x slope offset"),
     "leaky_relu": Meaning(Family.ELEMENTWISE, "x negative_slope"),
     "scale": Meaning(Family.ELEMENTWISE, "x scale bias bias_after_scale"),
-    "softmax": Meaning(Family.ELEMENTWISE, "x axis"),
+    "softmax": Meaning(Family.SOFTMAX, "x axis"),
+    "log_softmax": Meaning(Family.SOFTMAX),
+    "cumsum flip roll gather index_select p_norm": Meaning(Family.ALONG_AXIS),
     "dropout": Meaning(
         Family.ELEMENTWISE, "x p dropout_prob mode is_test seed seed_tensor fix_seed"
     ),
-    "elu selu celu mish hardtanh tanh softplus softsign log_softmax": Meaning(Family.ELEMENTWISE),
-    "maximum minimum where clip expand": Meaning(Family.ELEMENTWISE),
-    "exp log abs square sqrt rsqrt pow erf": Meaning(Family.ELEMENTWISE),
+    "elu selu celu mish hardtanh tanh softplus softsign logsigmoid": Meaning(Family.ELEMENTWISE),
+    "maximum minimum where clip expand expand_as add_n": Meaning(Family.ELEMENTWISE),
+    "tile repeat_interleave": Meaning(Family.REPEAT),
+    "exp log abs square sqrt rsqrt pow elementwise_pow erf sin cos reciprocal": Meaning(
+        Family.ELEMENTWISE
+    ),
     "assign memcpy memcpy_d2h memcpy_h2d": Meaning(Family.COPY, "x dst_place_type"),
     "cast": Meaning(Family.CAST),
     "share_data": Meaning(Family.CAST, "x"),
@@ -103,11 +118,18 @@ _TABLE = {
     "pool2d": Meaning(Family.PER_CHANNEL, _POOL),
     "nearest_interp bilinear_interp": Meaning(Family.PER_CHANNEL, _RESIZE),
     "instance_norm group_norm prelu pool3d pad3d bicubic_interp": Meaning(Family.PER_CHANNEL),
+    "linear_interp trilinear_interp max_pool2d_with_index grid_sample roi_align affine_channel": (
+        Meaning(Family.PER_CHANNEL)
+    ),
     "layer_norm": Meaning(Family.LAYER_NORM, "x scale bias epsilon begin_norm_axis"),
     "sum mean max min": Meaning(Family.REDUCTION),
     "transpose": Meaning(Family.TRANSPOSE, "x perm"),
     "reshape flatten squeeze unsqueeze": Meaning(Family.RESHAPE),
-    "slice": Meaning(Family.SLICE),
+    "channel_shuffle pixel_shuffle pixel_unshuffle": Meaning(Family.SHUFFLE),
+    "slice strided_slice": Meaning(Family.SLICE),
+    "concat stack": Meaning(Family.CONCAT),
+    "split split_with_num unbind unstack": Meaning(Family.SPLIT),
+    "swiglu": Meaning(Family.GATED),
     "full": Meaning(Family.SHAPE_ONLY, "shape dtype value str_value place place_type force_cpu"),
     "full_like shape shape64": Meaning(Family.SHAPE_ONLY),
 }

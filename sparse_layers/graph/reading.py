@@ -74,7 +74,7 @@ def load_graph(file: Path) -> Graph:
 def trace_graph(model: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
     """Return the graph of a call in the model's own mode, with any control flow, for analysis.
 
-    Pass a copy, since tracing modifies the model. `deploy.exporting.graph_of` gives a graph of a
+    Pass a copy, since tracing modifies the model. `tracing.saving.graph_of` gives a graph of a
     live model that can run.
     """
     program, outputs, tensors = tracing.traced_program(model, args, kwargs)

@@ -17,7 +17,7 @@ import paddle
 from paddle import Tensor
 
 from ..patterns import Pattern
-from .problem import Fisher, Problem, Solution, damped, eigen, inverse_factor, masked
+from .problem import Fisher, Problem, Solution, damped, eigen, inverse_of, masked
 
 # With smaller penalties the mask changes at random, and with larger ones it stops changing.
 _PENALTIES = [0.1 * 1.5**stage for stage in range(5)]
@@ -25,10 +25,6 @@ _STEPS = 10  # for each penalty; a new penalty costs a matrix inverse
 _KFAC_PENALTIES = np.geomspace(0.1, 0.6, 20).tolist()  # one step each, since a new one is free
 _REFINING_STEPS = 5
 _SWEEP_PENALTY, _SWEEP_STEPS, _SWEEP_REFINING_STEPS = 0.25, 4, 2
-# Damping pulls towards the dense weights. It grows when there are few samples for each column.
-_LEAST_DAMPING, _DAMPING_PER_COLUMN = 0.01, 0.1
-# Inputs that are nearly dead count as having this share of the mean energy.
-_ENERGY_FLOOR = 1e-3
 
 
 def admm(problem: Problem) -> Solution:
@@ -61,15 +57,11 @@ class _Iterates:
     """
 
     def __init__(self, problem: Problem) -> None:
-        energies = problem.energies()
-        floor = _ENERGY_FLOOR * energies.mean(axis=2, keepdim=True)
-        self.scale = scale = (energies + floor).clip(min=1e-30).sqrt()
-        damping = max(_LEAST_DAMPING, _DAMPING_PER_COLUMN * scale.shape[2] / problem.samples)
-        self.hessian = damped(problem.second_moment / scale / scale.transpose([0, 2, 1]), damping)
-        self.sparse = problem.weight * scale
+        self.scale, self.hessian = problem.scaled_hessian()
+        self.sparse = problem.weight * self.scale
         self.target = self.sparse @ self.hessian
         if problem.drift_moment is not None:
-            self.target += problem.drift_moment / scale
+            self.target += problem.drift_moment / self.scale
         self.multiplier, self.penalty = paddle.zeros_like(self.sparse), 1.0
 
     def set_penalty(self, penalty: float) -> None:
@@ -99,8 +91,7 @@ class _Iterates:
         return Solution(self.mask, weight / self.scale)
 
     def _prepare(self, penalty: float) -> None:
-        factor = inverse_factor(damped(self.hessian, penalty))
-        inverse = paddle.matmul(factor, factor, transpose_x=True)
+        inverse = inverse_of(damped(self.hessian, penalty))
         self.constant_term, self.inverse = self.target @ inverse, penalty * inverse
 
     def _fitted_near(self, anchor: Tensor) -> Tensor:

@@ -13,6 +13,10 @@ from paddle import Tensor
 from ..patterns import Pattern
 
 _MAX_DIRECT_SIZE = 128  # larger matrices are split in half before Paddle factorises them
+# Damping pulls towards the dense weights. It grows when there are few samples for each column.
+_LEAST_DAMPING, _DAMPING_PER_COLUMN = 0.01, 0.1
+# Inputs that are nearly dead count as having this share of the mean energy.
+_ENERGY_FLOOR = 1e-3
 
 
 class Fisher(NamedTuple):
@@ -67,6 +71,14 @@ class Problem:
             return max(0.0, float((weighed * (change @ self.second_moment)).sum()))
 
         return float((cost(self.weight - pruned) / (cost(self.weight) or 1)) ** 0.5)
+
+    def scaled_hessian(self) -> tuple[Tensor, Tensor]:
+        """Return the size of each input, and the damped second moment of the inputs over that."""
+        energies = self.energies()
+        floor = _ENERGY_FLOOR * energies.mean(axis=2, keepdim=True)
+        scale = (energies + floor).clip(min=1e-30).sqrt()
+        damping = max(_LEAST_DAMPING, _DAMPING_PER_COLUMN * scale.shape[2] / self.samples)
+        return scale, damped(self.second_moment / scale / scale.transpose([0, 2, 1]), damping)
 
     def energies(self) -> Tensor:
         """Return the mean square of each input, as `[groups, 1, columns]`."""
@@ -123,6 +135,12 @@ def eigen(matrices: Tensor) -> tuple[Tensor, Tensor]:
     # On a CPU, Paddle's own `eigh` takes 25 times as long.
     values, vectors = np.linalg.eigh(matrices.numpy())
     return paddle.to_tensor(values.clip(min=0)[..., None]), paddle.to_tensor(vectors)
+
+
+def inverse_of(matrices: Tensor) -> Tensor:
+    """Return the inverse of each positive definite matrix."""
+    factor = inverse_factor(matrices)
+    return paddle.matmul(factor, factor, transpose_x=True)
 
 
 def inverse_factor(matrices: Tensor) -> Tensor:

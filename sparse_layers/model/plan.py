@@ -14,6 +14,7 @@ from ..masks.distributed import refuse_stage_3
 from ..masks.hooks import bindings_of, mask_name
 from ..patterns import EXISTING, Pattern, PatternLike, as_pattern, is_existing
 from ..patterns.dense import Dense
+from ..patterns.layout import Layout
 from .existing import existing_pattern, existing_support, why_not_sparse
 from .layer_types import missing_weights
 from .selectors import Selection, Selectors, as_list
@@ -44,6 +45,8 @@ class Plan:
         unprunable: The weights in `dense` that the user did ask to prune.
         existing: The weights in `groups` whose masks are the zeros that they already have.
         forced: The weights that the user picked by `force`.
+        excluded: Those that the user picked by `exclude`.
+        layouts: The layout of each weight under `Channels`, with its groups.
         selections: The weights of each of the user's selectors and patterns.
     """
 
@@ -52,11 +55,18 @@ class Plan:
     unprunable: list[Weight] = field(default_factory=list)
     existing: set[Weight] = field(default_factory=set)
     forced: set[Weight] = field(default_factory=set)
+    excluded: set[Weight] = field(default_factory=set)
+    layouts: dict[Weight, Layout] = field(default_factory=dict)
     selections: list[set[Weight]] = field(default_factory=list)
 
     def weights(self) -> list[Weight]:
         """Return the weights of all groups, in order."""
         return [weight for _, group in self.groups for weight in group]
+
+    def layout_of(self, weight: Weight) -> Layout:
+        """Return the layout in which a planned weight is masked."""
+        assert weight.main_use.layout is not None
+        return self.layouts.get(weight, weight.main_use.layout)
 
     def spare_frozen(self) -> None:
         """Frozen weights among trainable ones are a teacher's, or cannot recover from pruning."""
@@ -105,6 +115,7 @@ def make_plan(
     skipped = dict.fromkeys(everything - included, "not in include")
     plan = plan_for(weights, rules, skipped | dict.fromkeys(excluded, "excluded"), forced)
     plan.forced, plan.selections = forced, [*picks, *(matched for matched, _ in rules)]
+    plan.excluded = excluded
     return plan
 
 

@@ -9,6 +9,7 @@ from typing import Union
 from .._utils.arguments import as_keyword, parsed_number
 from .base import Pattern, ScoreSource
 from .block import Block
+from .channels import Channels
 from .nm import NM
 from .unstructured import Unstructured
 
@@ -16,6 +17,7 @@ __all__ = [
     "EXISTING",
     "NM",
     "Block",
+    "Channels",
     "Pattern",
     "PatternLike",
     "ScoreSource",
@@ -27,6 +29,7 @@ __all__ = [
 PatternLike = Union[Pattern, str, float]
 EXISTING = "existing"
 _BLOCKS = re.compile(r"([\d.]+\s*%?)(?:\s*blocks?(?:\s+of)?|[\s:,])\s*(\d+)\s*[x\u00d7]\s*(\d+)")
+_CHANNELS = re.compile(r"([\d.]+\s*%?)\s*(?:of\s+(?:the\s+)?)?(global\s+)?channels?")
 
 
 def as_pattern(value: object) -> Pattern:
@@ -38,6 +41,8 @@ def as_pattern(value: object) -> Pattern:
         return NM(int(match[1]), int(match[2]))
     if isinstance(text, str) and (match := _BLOCKS.fullmatch(text)):
         return Block(match[1], (int(match[2]), int(match[3])))  # type: ignore[arg-type]
+    if isinstance(text, str) and (match := _CHANNELS.fullmatch(text)):
+        return Channels(match[1], allocation="global" if match[2] else "uniform")  # type: ignore[arg-type]
     if isinstance(value, int) and 0 < value // 60 < value % 60:
         n, m = divmod(value, 60)
         percentage = f"for {value}% write {value / 100:g}. " if value < 100 else ""
@@ -49,8 +54,8 @@ def as_pattern(value: object) -> Pattern:
     if isinstance(value, Real) or parsed_number(value) is not None:
         return Unstructured(value)  # type: ignore[arg-type]
     advice = (
-        'write N:M as "2:4", a sparsity as a number such as 0.9, blocks as "50% blocks of 1x4", or '
-        "use NM, Unstructured, Block"
+        'write N:M as "2:4", a sparsity as a number such as 0.9, blocks as "50% blocks of 1x4", '
+        'channels as "30% channels", or use NM, Unstructured, Block, Channels'
     )
     if is_existing(value):
         raise ValueError(f'the pattern "{EXISTING}" is for sparsify alone; here, {advice}')

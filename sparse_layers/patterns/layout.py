@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
 from paddle import Tensor
+
+from .channel_groups import InputChannels
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Layout:
     split: tuple[int, ...]  # the stored shape, reshaped to four axes
     order: tuple[int, ...]  # the transposition from `split` to the order of `stack`
     stack: tuple[int, int, int]  # (matrices, outputs, inputs)
+    # Under `Channels`, which other weights must lose the same inputs.
+    channels: InputChannels | None = field(default=None, compare=False, repr=False)
 
     @property
     def reduction_axis(self) -> int:

@@ -202,7 +202,7 @@ class ScheduleRunner:
         self._updated = set()
         for binding in self.state.bindings():
             pattern = self.schedule.pattern_at(self.state.step, entry_of(binding).target)
-            if pattern and pattern.follows_axes:
+            if pattern and pattern.follows_axes and not pattern.ranks_jointly:
                 binding.pattern = pattern  # the report tries this pattern first on a loaded mask
             if self.needs_dense_gradient and tensors is not None:
                 self._restore(binding, tensors.get(self._field_of(binding)))

@@ -85,7 +85,7 @@ class ScheduleState:
 
 def _fit(target: Pattern, bindings: list[Binding]) -> bool:
     with _paddle.computing_on(bindings[0].mask):
-        if target.ranks_jointly:
+        if target.ranks_jointly and not target.follows_axes:
             kept = sum(count(nonzero(binding.mask)) for binding in bindings)
             return target.fits_jointly(kept, [binding.layout for binding in bindings])
         shares = zip(bindings, _shares(target, bindings))

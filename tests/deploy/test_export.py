@@ -210,10 +210,10 @@ def test_a_norm_that_onnx_would_get_wrong_is_refused(tmp_path):
 
 
 def test_a_failed_export_leaves_no_parameters_for_a_later_trace_to_inherit(tmp_path):
-    mismatched = nn.Sequential(nn.Linear(8, 4), nn.Linear(8, 4))
+    flat_image = nn.Sequential(nn.Linear(8, 4), nn.Conv2D(4, 4, 1))
 
     with pytest.raises(ValueError, match="could not trace"):
-        sl.export(mismatched, tmp_path / "net", SPEC)
+        sl.export(flat_image, tmp_path / "net", SPEC)
 
     translator = paddle.jit.dy2static.program_translator.ProgramTranslator.get_instance()
     assert translator._params_recorder.params_dict == {}

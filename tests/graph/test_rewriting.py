@@ -16,11 +16,11 @@ from program_helpers import assert_same, called, exported, served
 
 import sparse_layers as sl
 from sparse_layers._paddle.operators import Operator, Value
-from sparse_layers.deploy.exporting import graph_of
 from sparse_layers.graph.files import find_program
 from sparse_layers.graph.graph import Graph
 from sparse_layers.graph.layers.assembling import as_layer
 from sparse_layers.graph.reading import load_graph
+from sparse_layers.tracing.saving import graph_of
 
 SPECS, X = [InputSpec([None, 3, 5, 5], name="x")], noise(2, 3, 5, 5)
 

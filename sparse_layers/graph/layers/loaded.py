@@ -109,8 +109,12 @@ class LoadedProgram(nn.Layer):
         self._interpreter = _Interpreter(graph)
 
     @property
+    def graph(self) -> Graph:
+        return self._interpreter.graph
+
+    @property
     def inputs(self) -> list[Input]:
-        return list(self._interpreter.graph.inputs)
+        return list(self.graph.inputs)
 
     @property
     def input_spec(self) -> list[static.InputSpec]:
@@ -119,7 +123,7 @@ class LoadedProgram(nn.Layer):
 
     def specs_for_export(self, given: Any, in_old_ir: bool) -> Any:
         """Return the specs to export with: `given` under the program's own names, or its own."""
-        if in_old_ir and self._interpreter.graph.is_pir:
+        if in_old_ir and self.graph.is_pir:
             raise ValueError("a model that was loaded from a .json file cannot become a .pdmodel")
         if given is None:
             return self.input_spec
