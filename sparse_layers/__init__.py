@@ -22,6 +22,7 @@ else:
 
 from . import asp
 from ._utils.warnings import SparsityWarning
+from .channels.shrinking import shrink
 from .compression.compress import compress
 from .compression.distillation.distill import distill
 from .compression.sensitivity import sensitivity
@@ -79,5 +80,6 @@ __all__ = [
     "report",
     "save",
     "sensitivity",
+    "shrink",
     "sparsify",
 ]

@@ -59,6 +59,8 @@ class Units:
         for ties in self.ties.values():
             for tie in (tie for tie in ties if tie.labels is None):
                 self._sets.join(map(_axis, tie.axes))
+        stored = ((key, axis) for key in probe.constants for axis in range(len(probe.shapes[key])))
+        self._of_constants = set(map(self._sets.root, stored))
         self._reasons: dict[Axis, str] = {}
         for axis, reason in self._pins():
             self._reasons.setdefault(self._sets.root(axis), reason)
@@ -66,7 +68,7 @@ class Units:
         self._number([*links, *self._chosen_factors()])
 
     def on(self, value: Value, axis: int) -> Array | None:
-        """Return the unit of each place on an axis, or -1 for one that must stay. None if all must."""
+        """Return the unit of each place on an axis, with -1 if it must stay; None if all must."""
         return self._units.get(self._root((value, axis)))
 
     def axes_of(self, key: Hashable) -> dict[int, Array]:
@@ -79,11 +81,9 @@ class Units:
         """Return why an axis has no unit."""
         return self._reasons.get(self._root((value, axis)), "there is only one")
 
-    def is_sized_by_constant(self, value: Value, axis: int) -> bool:
+    def is_sized_by_constant(self, axis: Axis) -> bool:
         """Whether an axis must have the length of an axis of a weight, or of another constant."""
-        shapes, root = self.probe.shapes, self._root((value, axis))
-        axes = ((key, axis) for key in self.probe.constants for axis in range(len(shapes[key])))
-        return any(self._sets.root(axis) == root for axis in axes)
+        return self._sets.root(axis) in self._of_constants
 
     def _root(self, place: tuple[Value, int]) -> Axis:
         return self._sets.root(_axis(place))
@@ -184,12 +184,7 @@ class Units:
         self.count, self.groups = len(numbers), self._grouped()
 
     def _grouped(self) -> list[Group]:
-        shapes, signatures = self.probe.shapes, defaultdict(list)
-        of_weights = {
-            self._sets.root((key, axis))
-            for key in self.probe.constants
-            for axis in range(len(shapes[key]))
-        }
+        signatures = defaultdict(list)
         for root, units in self._units.items():
             for unit, places in Counter(units[units != _WHOLE].tolist()).items():
                 signatures[unit].append((root, places))
@@ -197,7 +192,10 @@ class Units:
         for unit, signature in sorted(signatures.items()):
             members[tuple(signature)].append(unit)
         return [
-            Group(np.array(units), min((n for root, n in key if root in of_weights), default=1))
+            Group(
+                np.array(units),
+                min((n for root, n in key if root in self._of_constants), default=1),
+            )
             for key, units in members.items()
         ]
 

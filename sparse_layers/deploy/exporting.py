@@ -8,6 +8,7 @@ from .. import _paddle
 from .._paddle import saved
 from .._utils import files
 from .._utils.arguments import checked_flag
+from ..channels.shrinking import shrunk_for_shipping
 from ..graph.files import prefix_of, with_suffix
 from ..model.layer_types import FROM_JIT_LOAD, has_packed_layers
 from ..model.masking import check_before_shipping
@@ -23,6 +24,7 @@ def export(
     input_spec: InputSpecs = None,
     *,
     pdmodel: bool = False,
+    shrink: bool = True,
 ) -> None:
     """Save `model` for inference, with its masks folded into the weights. `model` is unchanged.
 
@@ -38,11 +40,12 @@ def export(
         pdmodel: Whether Paddle 3 writes a `.pdmodel` file in place of its `.json`, as some clients
             require. That works for a model that `load_program` read from a `.pdmodel`, and for
             few others. Paddle 2.6 always writes one.
+        shrink: Whether to leave out dead channels, as `shrink` does, if the weights show any.
 
     Raises:
         TypeError: For an argument of the wrong kind.
         ValueError: For ONNX from `accelerate`'s copy, a model that is short of its schedule's
-            target, or one that Paddle cannot trace.
+            target, or one that Paddle cannot trace, or one with `Channels` that cannot be shrunk.
         ModuleNotFoundError: For ONNX, without the extra `onnx`.
         RuntimeError: If `paddle2onnx` cannot convert the program.
         OSError: If the files cannot be written. Existing files are then unchanged.
@@ -53,7 +56,7 @@ def export(
     weights = list_weights(list_layers(model))
     if _paddle.is_from_jit_load(model):
         raise ValueError(FROM_JIT_LOAD)
-    pdmodel = checked_flag(pdmodel, "pdmodel")
+    pdmodel, shrink = checked_flag(pdmodel, "pdmodel"), checked_flag(shrink, "shrink")
     target = files.as_target(path)
     as_onnx = target.suffix.lower() == ".onnx"
     prefix = prefix_of(target)
@@ -69,6 +72,8 @@ def export(
     check_before_shipping(weights)
     with files.staging(target if as_onnx else with_suffix(prefix, saved.PARAMS)) as folder:
         draft = folder / "net"
+        if shrink and (small := shrunk_for_shipping(model, input_spec, pdmodel=pdmodel)):
+            model, input_spec = small, None
         save_program(model, draft, input_spec, pdmodel=pdmodel, keyed=as_onnx)
         if as_onnx:
             files.publish({onnx_models.convert(draft): target})

@@ -10,13 +10,15 @@ from paddle import Tensor
 from .._utils.tensors import count
 from .base import Pattern
 from .block import Block
+from .channels import Channels, KeptInputs
 from .nm import NM
 from .tiles import to_tiles
 from .unstructured import Unstructured
 
 _GROUP_SIZES = (4, 8, 16, 32)
 _BLOCK_SIDES = (2, 4, 8, 16, 32, 64, 128)
-_FEWEST_PRUNED = 0.04  # fewer zeros come from rounding or from dead channels
+FEWEST_PRUNED = 0.04  # fewer zeros come from rounding or from dead channels
+_FEWEST_ROWS = 4  # in fewer, zeros line up by chance
 _LARGEST_CHANCE = 1e-3  # that zeros in random places would form the blocks
 
 
@@ -28,7 +30,8 @@ def pattern_of(mask: Tensor, expected: Pattern) -> Pattern | None:
     # A structured mask still counts if a few groups keep too few weights, as with greedy tools.
     if _matches(expected, mask, min_fill=0.9 if expected.follows_axes else 1):
         return expected
-    return _detect_nm(mask, min_fill=1) or _detect_unstructured(mask)
+    found = _detect_channels(mask) if isinstance(expected, KeptInputs) else None
+    return found or _detect_nm(mask, min_fill=1) or _detect_unstructured(mask)
 
 
 def pattern_satisfied(support: Tensor) -> Pattern | None:
@@ -39,6 +42,8 @@ def pattern_satisfied(support: Tensor) -> Pattern | None:
     exact = _detect_nm(support, min_fill=0.99)
     if exact and (2 * exact.n <= exact.m or not _has_only_dead_inputs(support)):
         return exact
+    if support.shape[0] * support.shape[1] >= _FEWEST_ROWS and (whole := _detect_channels(support)):
+        return whole
     # Sparse hardware only needs at most n non-zeros in each group, so accept groups with fewer.
     for n in (1, 2):
         if support.shape[2] >= 4 and NM(n, 4).fits(support):
@@ -52,9 +57,11 @@ def description_of(support: Tensor) -> str | None:
     The sparsity is rounded to a tenth of a percent, in a direction in which the weight still fits.
     """
     pattern = pattern_satisfied(support)
-    if not isinstance(pattern, (Block, Unstructured)):
+    if isinstance(pattern, KeptInputs):
+        pattern = pattern.parent
+    if not isinstance(pattern, (Block, Channels, Unstructured)):
         return None if pattern is None else str(pattern)
-    if pattern.sparsity < _FEWEST_PRUNED:
+    if pattern.sparsity < FEWEST_PRUNED:
         return None
     nearest = replace(pattern, sparsity=min(round(pattern.sparsity, 3), 0.999))
     lower = replace(pattern, sparsity=floor(1000 * pattern.sparsity) / 1000)
@@ -64,6 +71,13 @@ def description_of(support: Tensor) -> str | None:
 def _has_only_dead_inputs(support: Tensor) -> bool:
     """Whether every output has its zeros at the same inputs."""
     return count(support.any(axis=1)) * support.shape[1] == count(support)
+
+
+def _detect_channels(support: Tensor) -> KeptInputs | None:
+    """Return the inputs that are kept, if the outputs that are left have next to no other zeros."""
+    inputs, outputs = support.any(axis=[0, 1]).numpy(), count(support.any(axis=2))
+    is_full = count(support) >= 0.99 * inputs.sum() * outputs
+    return KeptInputs.of(inputs) if is_full and 0 < inputs.sum() < len(inputs) else None
 
 
 def _detect_nm(mask: Tensor, min_fill: float) -> NM | None:
@@ -98,7 +112,7 @@ def _detect_blocks(support: Tensor) -> Pattern | None:
     blocks = non_empty_blocks(shape)
     total, used = blocks.shape[0], count(blocks)
     log_chance = _log_choices(total, used) - _log_choices(size, non_zeros)
-    if 1 - used / total < _FEWEST_PRUNED or log_chance > log(_LARGEST_CHANCE):
+    if 1 - used / total < FEWEST_PRUNED or log_chance > log(_LARGEST_CHANCE):
         return None
     return Block(1 - used / total, shape)
 

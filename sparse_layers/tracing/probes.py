@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import Tensor
+from paddle import Tensor, nn
 
 from .. import _paddle
 from .._paddle.operators import Operator, Unsupported, Value
 from ..graph.graph import Graph, Input
 from ..graph.layers.calls import function_for
 from ..graph.layers.constants import Constant, constants_of
+from ..graph.layers.products import add_recurrent
+from ..graph.meanings import Family, family_of
 
 Feed = Mapping[Hashable, Tensor]
 
@@ -66,7 +68,8 @@ def probe_of(graph: Graph, feed: Feed | None = None) -> Probe:
     graph = graph.pruned()
     constants, failure = constants_of(graph), None
     for candidate in made_up_feeds(graph) if feed is None else [feed]:
-        shapes, integers = {}, {}
+        shapes = {v.key: v.shape for op in graph.operators for v in (*op.operands(), *op.outputs)}
+        integers = {}
         try:
             for key, tensor in run_graph(graph, constants, candidate):
                 shapes[key] = tuple(tensor.shape)
@@ -96,17 +99,27 @@ def run_graph(
         keys = [value.key for value in op.operands()]
         try:
             with paddle.no_grad():
-                results = function_for(op)(*(values[key] for key in keys))
+                results = _results(op, values, constants)
             if not all(map(_paddle.is_eager, results)):
                 raise Unsupported("its result is a list")
         except _RUN_ERRORS as error:
             cause = str(error).strip().partition("\n")[0]
             raise ValueError(f'The operator "{op.kind}" failed: {cause}') from error
         for key in {key for key in keys if last_reader[key] is op}:
-            del values[key]
+            values.pop(key, None)
         for value, result in zip(op.outputs, results):
             values[value.key] = result
             yield value.key, result
+
+
+def _results(op: Operator, values: Feed, constants: Mapping[Hashable, Constant]) -> list[Any]:
+    """Run one operator. A recurrent one needs a layer, since its dropout state is not saved."""
+    holder = nn.Layer() if family_of(op) is Family.RECURRENT else None
+    if holder is None or not (call := add_recurrent(holder, op, constants)):
+        return function_for(op)(*(values[value.key] for value in op.operands()))
+    holder.eval()
+    layer = dict(holder.named_sublayers())[call.attributes["member"]]
+    return function_for(call)(layer, *(values[value.key] for value in call.operands()))
 
 
 def made_up_feeds(graph: Graph) -> Iterator[Feed]:

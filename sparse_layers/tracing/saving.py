@@ -20,6 +20,7 @@ from ..graph.graph import Graph
 from ..graph.layers.loaded import LoadedProgram
 from ..graph.reading import load_graph, parse_graph, trace_graph
 from ..model.copies import inference_copy, unwrapped
+from ..model.layer_types import PACKED
 from .input_specs import InputSpecs, bind_specs, named
 
 

@@ -73,3 +73,22 @@ def call_recurrent(layer: nn.Layer, x: Any, *rest: Any, states: int) -> list[Any
     """Call a recurrent layer on an input, its initial states and perhaps the lengths."""
     output, final = layer(x, list(rest[:states]), *rest[states:])
     return [output, *paddle.utils.flatten(final)]
+
+
+def add(x: Any, y: Any) -> list[Any]:
+    return [x + y]
+
+
+def split(x: Any, sections: list[int], axis: int) -> list[Any]:
+    return list(paddle.split(x, sections, axis))
+
+
+def rescale_sizes(sizes: Any, ratios: list[tuple[int, int]]) -> list[Any]:
+    """Multiply each integer of a tensor by a fraction that leaves it whole."""
+
+    def listed(numbers: tuple[int, ...]) -> Any:
+        parts = [paddle.full(sizes.shape and [1], number, sizes.dtype) for number in numbers]
+        return paddle.concat(parts) if parts[1:] else parts[0]
+
+    numerators, denominators = map(listed, zip(*ratios))
+    return [sizes * numerators // denominators]

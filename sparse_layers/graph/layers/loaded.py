@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from inspect import Parameter, Signature
+from itertools import count
 from keyword import iskeyword
 from types import MethodType
 from typing import Any
@@ -17,6 +19,15 @@ from ..._paddle.operators import Unsupported, is_value
 from ...model.layer_types import FROM_PROGRAM
 from ..graph import Graph, Input
 from .calls import function_for
+
+_OUTPUT_FORM = "_sparse_layers_output_form"
+
+
+@dataclass(frozen=True)
+class _Output:
+    """The place of one of a graph's outputs in what a model returns."""
+
+    index: int
 
 
 class _Interpreter:
@@ -53,6 +64,10 @@ class _Interpreter:
             for key in expiring:
                 del values[key]
         outputs = [values[value.key] for value in self.graph.outputs]
+        if (form := vars(model).get(_OUTPUT_FORM)) is not None:
+            return paddle.utils.map_structure(
+                lambda o: outputs[o.index] if isinstance(o, _Output) else o, form
+            )
         return outputs if len(outputs) > 1 else outputs[0]
 
     def _bind(self, given: Sequence[Any], named: Mapping[str, Any]) -> dict[Hashable, Any]:
@@ -107,6 +122,14 @@ class LoadedProgram(nn.Layer):
     def set_graph(self, graph: Graph) -> None:
         """Have `forward` run `graph`, whose operators name this layer's members."""
         self._interpreter = _Interpreter(graph)
+
+    def return_like(self, outputs: Any) -> None:
+        """Have `forward` nest its results as the traced model nested these `outputs`."""
+        leaves, numbers = paddle.utils.flatten(outputs), count()
+        form = [_Output(next(numbers)) if _paddle.is_eager(leaf) else leaf for leaf in leaves]
+        if next(numbers) != len(self.graph.outputs):
+            raise ValueError("the model's outputs must be tensors in tuples, lists or dicts")
+        vars(self)[_OUTPUT_FORM] = paddle.utils.pack_sequence_as(outputs, form)
 
     @property
     def graph(self) -> Graph:
