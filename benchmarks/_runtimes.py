@@ -119,6 +119,15 @@ def openvino(path: str, precision: str, samples: Sequence[Feed] = (), is_cnn: bo
     return lambda feed: request.infer(feed)[0]
 
 
+def onnx_runtimes(path: str, samples: Sequence[Feed], is_cnn: bool) -> dict[str, Run]:
+    return {
+        "ONNX Runtime float32": onnx_runtime(path),
+        "ONNX Runtime int8": onnx_runtime_int8(path, samples, static=is_cnn),
+        "OpenVINO float32": openvino(path, "f32"),
+        "OpenVINO int8": openvino(path, "f32", samples, is_cnn),
+    }
+
+
 def dense_runtimes(
     model: nn.Layer, folder: str, samples: Sequence[Feed], is_cnn: bool, specs: Sequence[object]
 ) -> dict[str, Run]:
@@ -129,10 +138,7 @@ def dense_runtimes(
     runs = {
         "Paddle, oneDNN": predictor(prefix, onednn=True),
         "Paddle, no oneDNN": predictor(prefix, onednn=False),
-        "ONNX Runtime float32": onnx_runtime(path),
-        "ONNX Runtime int8": onnx_runtime_int8(path, samples, static=is_cnn),
-        "OpenVINO float32": openvino(path, "f32"),
-        "OpenVINO int8": openvino(path, "f32", samples, is_cnn),
+        **onnx_runtimes(path, samples, is_cnn),
     }
     held_back = os.environ.get("ONEDNN_MAX_CPU_ISA")
     if "avx512_bf16" in Path("/proc/cpuinfo").read_text() and not held_back:

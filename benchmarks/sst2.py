@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import shutil
 import sys
 import tempfile
 from functools import partial
@@ -12,7 +13,9 @@ from _timing import limit_processor
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="the folder of stsa.binary.train, .dev and .test")
-parser.add_argument("programs", nargs="*", help="prefixes that examples/distilbert.py has written")
+parser.add_argument(
+    "programs", nargs="*", help="prefixes or ONNX files from examples/distilbert.py"
+)
 parser.add_argument("--patterns", nargs="+", default=[], help='such as "50%% blocks of 1x4"')
 parser.add_argument("--rounds", type=int, default=25)
 options = parser.parse_args()
@@ -42,7 +45,12 @@ def main() -> None:
             )
             fast = sl.accelerate(model, timed, precision="int8")
             runs[f"Ours, {pattern}"] = runtimes.ours(fast, f"{folder}/{index}", distilbert.SPECS)
-    runs |= {f"Ours, {prefix}": runtimes.predictor(prefix, False) for prefix in options.programs}
+        for path in options.programs:
+            if path.endswith(".onnx"):
+                found = runtimes.onnx_runtimes(shutil.copy(path, folder), sentences, False)
+                runs |= {f"Ours, {path}, in {name}": run for name, run in found.items()}
+            else:
+                runs[f"Ours, {path}"] = runtimes.predictor(path, False)
     times = runtimes.race({k: partial(run, timed) for k, run in runs.items()}, 1, options.rounds)
     best = min((t for k, t in times.items() if not k.startswith("Ours")), key=np.median)
     for name, run in runs.items():

@@ -9,14 +9,16 @@ from collections.abc import Collection, Mapping
 from os import PathLike
 from typing import Any
 
+from paddle.static import InputSpec
+
 from ._utils.arguments import as_keyword, checked_int, parsed_number
 from ._utils.warnings import warn
-from .patterns import NM, Block, Unstructured, as_pattern, is_existing
+from .patterns import NM, Block, Channels, Unstructured, as_pattern, is_existing
 from .schedules import SRSTE, Gradual, RigL, Schedule
 
 BLOCK = "Sparsity"
-_KEYS = ("pattern", "include", "exclude", "force", "method", "schedule")
-_PATTERNS, _SCHEDULES = (NM, Unstructured, Block), (Gradual, SRSTE, RigL)
+_KEYS = ("pattern", "include", "exclude", "force", "method", "example", "schedule")
+_PATTERNS, _SCHEDULES = (NM, Unstructured, Block, Channels), (Gradual, SRSTE, RigL)
 _TYPE_KEYS = ("type", "name")  # PaddleDetection's word, and PaddleClas's
 _STEP_KEYS = ("begin", "end", "until", "every")
 
@@ -26,8 +28,9 @@ def from_config(mapping: Mapping[str, Any], *, steps: int | None = None) -> dict
 
     Args:
         mapping: The block, or a whole configuration that holds it under `"Sparsity"`. Its keys are
-            `pattern`, `include`, `exclude`, `force`, `method` and `schedule`. A pattern or schedule
-            may be a mapping of its `type` and its arguments.
+            `pattern`, `include`, `exclude`, `force`, `method`, `example` and `schedule`. A pattern
+            or schedule may be a mapping of its `type` and its arguments. `example` may be the
+            shape of a float32 input.
         steps: The number of optimizer updates in the whole run. With it, a schedule's `begin`,
             `end`, `until` and `every` may be shares of the run, such as `"60%"` or `0.6`.
 
@@ -68,6 +71,11 @@ def _keywords(mapping: object) -> dict[str, Any]:
     keywords = _checked_keys(mapping, _KEYS, BLOCK)
     if "pattern" in keywords:
         keywords["pattern"] = _pattern(keywords["pattern"], "pattern")
+    shape = keywords.get("example")
+    if isinstance(shape, (list, tuple)) and all(isinstance(size, (int, str)) for size in shape):
+        keywords["example"] = InputSpec(
+            [checked_int(size, "each size of example") for size in shape]
+        )
     return keywords
 
 

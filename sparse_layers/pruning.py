@@ -20,6 +20,7 @@ from .data.batches import Batch, read_batches
 from .data.padding import TokenMask
 from .masks.update import Candidate, MaskUpdate, compute_masks
 from .methods import BadScores, Method, MethodLike, as_method, solver_for
+from .methods.problem import Solver
 from .model.existing import existing_support
 from .model.masking import apply_masks, attach_masks
 from .model.pitfalls import check_branches, warn_if_mostly_dense
@@ -29,9 +30,10 @@ from .model.weights import Weight, list_layers
 from .optimizer.decorating import check_optimizer, decorate
 from .optimizer.positions import catch_up_all
 from .optimizer.updates import copy_to_master_weights
-from .patterns import Pattern
+from .patterns import Channels, Pattern
 from .patterns.layout import Layout
 from .schedules import Schedule, ScheduleRunner, start_schedule
+from .tracing.examples import is_real
 
 Model = TypeVar("Model", bound=nn.Layer)
 
@@ -60,9 +62,9 @@ def sparsify(
 
     Args:
         model: Any `paddle.nn.Layer`.
-        pattern: `"n:m"`, a sparsity such as `0.9`, an `NM`, `Unstructured` or `Block`,
-            `"existing"` for the zeros that each weight already has, or a mapping from selectors to
-            those. The first match wins; unmatched layers stay dense.
+        pattern: `"n:m"`, a sparsity such as `0.9`, an `NM`, `Unstructured`, `Block` or
+            `Channels`, `"existing"` for the zeros that each weight already has, or a mapping from
+            selectors to those. The first match wins; unmatched layers stay dense.
         include: Prune only these.
         exclude: Do not prune these. Wins over `include` and `force`.
         force: Prune these although they are left dense by default: depthwise convolutions,
@@ -78,6 +80,9 @@ def sparsify(
             the biases.
         data: A few batches without labels, which are read once and kept. A batch is the model's
             input: a tensor or array, a tuple or list of arguments, or a dict of keywords.
+        example: What the model is called with, for `Channels` to trace it on. `InputSpec`s may
+            stand for its tensors. By default the first batch of `data`; a model from
+            `load_program` needs neither.
         schedule: A `Gradual`, `SRSTE` or `RigL`, which changes the masks as a decorated optimizer
             updates the model. Without one, any earlier schedule ends for the weights pruned here.
         token_mask: Which tokens of `data` are real, so that padding does not count: the name of an
@@ -105,7 +110,8 @@ def sparsify(
     parallel.note_existing_wrappers(model)
     solver = solver_for(method, has_data=data is not None)
     batches = read_batches(data, model, token_mask) if solver else []
-    example = batches[0].inputs if batches and example is None else example
+    _check_channels(plan, schedule, solver)
+    example = batches[0].inputs if batches and not is_real(example) else example
     traced = plan_channels(model, plan, example, with_scales=not callable(method))
     if solver and solver.needs_fisher:
         _spare_small_output_layers(plan, model, batches[0])
@@ -148,11 +154,26 @@ def _check_schedule(schedule: object, data: object) -> None:
         raise ValueError("data prunes at once and schedule during training; give one of them")
 
 
+def _check_channels(plan: Plan, schedule: Schedule | None, solver: Solver | None) -> None:
+    """Raise ValueError for `Channels` with a schedule or a method that cannot serve it."""
+    if not plan.has_channels():
+        return
+    if schedule and schedule.needs_dense_gradient:
+        raise ValueError(
+            f"{type(schedule).__name__} brings back single weights, and cannot prune whole "
+            "channels; use Gradual, or no schedule"
+        )
+    if solver and not solver.follows_dense_model:
+        raise ValueError('with data, Channels takes the method "admm" or "kfac"; leave method out')
+
+
 def sparsify_new(layer: nn.Layer, pattern: Pattern) -> None:
     """Prune a layer that is being constructed, by magnitude.
 
     Unlike `sparsify`, this does not search for traced programs or optimizers: none exist yet.
     """
+    if isinstance(pattern, Channels):
+        raise ValueError("Channels joins several layers; build them dense, and sparsify the model")
     plan = make_plan(list_layers(layer), pattern, None, (), ())
     updates = masks_for_plan(plan, as_method(None))
     _check_none_empty(updates)
@@ -169,8 +190,9 @@ def masks_for_plan(plan: Plan, method: Method) -> dict[Weight, MaskUpdate]:
             candidates = [_candidate(weight, plan.layout_of(weight), method) for weight in weights]
             updates |= zip(weights, compute_masks(pattern, candidates))
     if not plan.existing and all(bool(update.mask.all()) for update in updates.values()):
+        least = "`multiple` channels" if plan.layouts else "one weight or block"
         raise ValueError(
-            "sparsify would prune nothing: the sparsity is too low to remove one weight or block "
+            f"sparsify would prune nothing: the sparsity is too low to remove {least} "
             f"from {next(iter(updates))} or any other layer"
         )
     return updates

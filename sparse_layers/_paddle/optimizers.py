@@ -146,6 +146,6 @@ def running_loss_scale() -> Tensor | None:
     return next((scaler._scale for scaler in scalers if scaler.is_enable()), None)
 
 
-def fit_settings(model: Any) -> tuple[Any, int]:
-    """Return the optimizer of a `paddle.Model` in `fit`, and its number of batches per update."""
-    return model._optimizer, model._accumulate
+def fit_settings(model: Any) -> tuple[Any, int, Any]:
+    """Return a `paddle.Model`'s optimizer, its batches per update in `fit`, and its input specs."""
+    return model._optimizer, model._accumulate, model._inputs

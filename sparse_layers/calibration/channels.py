@@ -139,10 +139,9 @@ def choose_channels(
 
     A group keeps the first choice if one of its readers shows no usable inputs.
     """
-    planned = [weight for weight in plan.weights() if weight in plan.layouts]
+    inputs = plan.channels()
     with inference_copy(model) as copy, _paddle.without_tf32(), closing(Clock("sparsify")) as clock:
-        inputs = {weight: _channels_of(plan, weight) for weight in planned}
-        copied = dict(zip(matching_weights(copy, model, planned), inputs.values()))
+        copied = dict(zip(matching_weights(copy, model, inputs), inputs.values()))
         costs = GroupCosts(copy, copied, batches, with_fisher, clock)
         for pattern, weights in plan.groups:
             if not isinstance(pattern, Channels):
@@ -161,12 +160,6 @@ def enough_to_measure(batches: Sequence[Batch]) -> list[Batch]:
     batches = shuffled(batches)
     by_size = int(np.searchsorted(np.cumsum([batch.size for batch in batches]), _FEWEST_VALUES)) + 1
     return batches[: max(by_size, len(first_samples(batches, _FEWEST_SAMPLES)))]
-
-
-def _channels_of(plan: Plan, weight: Weight) -> InputChannels:
-    channels = plan.layouts[weight].channels
-    assert channels is not None
-    return channels
 
 
 def _with_kept_units(

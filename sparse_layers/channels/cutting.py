@@ -176,7 +176,7 @@ class _Cutter:
 
     def _bounds(self, sized: Operator) -> dict[str, list[int]]:
         """Return a slice's starts and ends among the places that stay."""
-        kept, bounds = self._kept(main_input(sized)), {}
+        kept, bounds = self._kept(main_input(sized)), dict[str, list[int]]()
         for name, side in (("starts", 0), ("ends", 1)):
             for index, (axis, part) in enumerate(slices_of(sized).items()):
                 if part and axis in kept:

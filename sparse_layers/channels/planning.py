@@ -11,6 +11,7 @@ import numpy as np
 from paddle import Tensor, nn
 
 from .._paddle.operators import Operator, Value
+from .._utils.arrays import Array
 from ..graph.meanings import Family, family_of, main_input
 from ..model.copies import unwrapped
 from ..model.plan import Plan, nothing_to_prune
@@ -29,10 +30,16 @@ _WEIGHTED = (Family.PRODUCT, Family.CONVOLUTION, Family.LOOKUP)
 
 @dataclass(frozen=True)
 class TracedChannels:
-    """The graph that a plan was fitted to, and the products that read each planned weight."""
+    """The graph that a plan was fitted to.
+
+    Attributes:
+        readers: The products that read each planned weight.
+        members: The units of each group that the plan prunes.
+    """
 
     units: Units
     readers: Mapping[Weight, list[Reader]]
+    members: Mapping[ChannelGroup, Array]
     example: Any
 
 
@@ -50,11 +57,13 @@ def plan_channels(
     Raises:
         ValueError: If there is no example, the model cannot be traced, or nothing can be pruned.
     """
-    if not any(isinstance(pattern, Channels) for pattern, _ in plan.groups):
+    if not plan.has_channels():
         return None
     planner = _Planner(unwrapped(model), plan, Units(trace_example(model, example)))
-    planner.apply(with_scales)
-    return TracedChannels(planner.units, {w: planner.readers[w] for w in plan.layouts}, example)
+    members = planner.apply(with_scales)
+    return TracedChannels(
+        planner.units, {w: planner.readers[w] for w in plan.layouts}, members, example
+    )
 
 
 class _Planner:
@@ -75,7 +84,8 @@ class _Planner:
             self._group_of[group.units] = index
         self._obstacles = self._find_obstacles()
 
-    def apply(self, with_scales: bool) -> None:
+    def apply(self, with_scales: bool) -> dict[ChannelGroup, Array]:
+        """Change the plan, and return the units of each group that it prunes."""
         costs = self._costs()
         groups = {
             index: ChannelGroup(len(group.units), group.width, float(costs[group.units].mean()))
@@ -98,6 +108,7 @@ class _Planner:
         others = [pair for pair in self.plan.groups if not isinstance(pair[0], Channels)]
         own: list[tuple[Pattern, list[Weight]]] = [(rule[0], ws) for rule, ws in planned.items()]
         self.plan.groups = [*own, *others]
+        return {group: self.units.groups[index].units for index, group in groups.items()}
 
     def _find_obstacles(self) -> dict[int, str]:
         """Return why each group that must stay whole does so, and note each weight's readers."""
@@ -123,8 +134,8 @@ class _Planner:
                     why = f"{weight.main_use.owner} has them too, and is excluded"
                     obstacles |= dict.fromkeys(self._groups_on(value, axis), why)
         for index, (pattern, _) in rules.items():
-            group = self.units.groups[index]
-            if not pattern.counts_for(ChannelGroup(len(group.units), group.width))[1:]:
+            members, width = self.units.groups[index]
+            if not pattern.counts_for(ChannelGroup(len(members), width))[1:]:
                 obstacles.setdefault(index, f"too few go together for multiple={pattern.multiple}")
         return obstacles
 
@@ -150,7 +161,7 @@ class _Planner:
         paths = self._paths_to(reader.x, units) if with_scales else ()
         return InputChannels(len(units), columns, list(paths))
 
-    def _paths_to(self, x: Value, units: np.ndarray) -> Iterator[list[Scale]]:
+    def _paths_to(self, x: Value, units: Array) -> Iterator[list[Scale]]:
         """Yield the scales along each path to `x`, back to the nearest norm or producing weight."""
         pending, seen = [(x, list[Scale]())], {x.key}
         wanted = set(units[units >= 0].tolist())
@@ -168,7 +179,7 @@ class _Planner:
             pending += [(each, path) for each in op.operands() if each.key not in seen]
             seen.update(each.key for each in op.operands())
 
-    def _scales_in(self, op: Operator, units: np.ndarray) -> Iterator[Scale]:
+    def _scales_in(self, op: Operator, units: Array) -> Iterator[Scale]:
         """Yield the stored tensors by which an operator multiplies these units."""
         if op.kind.endswith("_norm"):
             factors = op.inputs.get("scale", [])
@@ -193,7 +204,7 @@ class _Planner:
                     stored_axis = axis if axis in stored_axes else stored_axes[0]
                     yield Scale(tensor, stored_axis, places[units])
 
-    def _costs(self) -> np.ndarray:
+    def _costs(self) -> Array:
         """Return the multiply-adds that each unit takes part in."""
         costs = np.zeros(self.units.count + 1)
         for key, work in multiply_adds_of(self.units).items():

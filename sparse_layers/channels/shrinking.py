@@ -31,7 +31,7 @@ from ..tracing.saving import graph_of
 from .cutting import cut
 from .dead import dead_units
 from .signs import has_channel_masks, shows_dead_channels
-from .sizes import kept_places
+from .sizes import Preview, kept_places, preview_of
 from .units import Units
 
 # Of the norm. A shorter sum rounds differently.
@@ -88,12 +88,19 @@ def shrunk_for_shipping(
     try:
         small, has_shrunk = _shrunk(model, input_spec, example, pdmodel)
     except (ValueError, RuntimeError) as error:
-        problem = "the model's dead channels cannot be removed; shrink=False keeps its full size"
+        remedy = "pass the copy from shrink(model, input_spec), or " * (input_spec is None)
+        problem = "the model's dead channels could not be removed"
         if has_channel_masks(model):
-            raise ValueError(f"{problem}. The cause: {error}") from error
-        warn(f"{problem}, as this call now does. The cause: {error}")
+            raise ValueError(f"{problem}; {remedy}pass shrink=False. The cause: {error}") from error
+        warn(f"{problem}, so it keeps its full size, as with shrink=False. The cause: {error}")
         return None
     return small if has_shrunk else None
+
+
+def preview(model: nn.Layer, example: Any) -> Preview:
+    """Return what shrinking would leave of a model, for an input like `example`."""
+    units = Units(trace_example(model, example))
+    return preview_of(units, dead_units(units).removed)
 
 
 def _shrunk(
@@ -127,10 +134,7 @@ def _open_specs(model: nn.Layer, example: Any) -> InputSpecs:
     """Return specs for an example, which leave open every size that no constant fixes."""
     args, kwargs = arguments_of(example)
     if not all(isinstance(each, (paddle.Tensor, np.ndarray)) for each in (*args, *kwargs.values())):
-        raise ValueError(
-            "a shrunk model takes only tensors, so this example is not enough; call "
-            "shrink(model, input_spec), and use the copy that it returns"
-        )
+        raise ValueError("an example with other arguments than tensors needs an input_spec too")
     units = Units(trace_example(model, example))
     return specs_for(
         model, example, lambda name, axis: not units.is_sized_by_constant((name, axis))

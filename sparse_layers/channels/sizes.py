@@ -24,6 +24,27 @@ class Size(NamedTuple):
     multiply_adds: int
 
 
+class Preview(NamedTuple):
+    """A model's size before and after shrinking, and the new shapes of its tensors by name."""
+
+    before: Size
+    after: Size
+    shapes: dict[str, tuple[int, ...]]
+
+    def to_dict(self) -> dict[str, dict[str, int]]:
+        return {"before": self.before._asdict(), "after": self.after._asdict()}
+
+    def __str__(self) -> str:
+        _, parameters, work = (
+            f"{with_prefix(old)} to {with_prefix(new)} ({new / (old or 1):.0%})"
+            for old, new in zip(self.before, self.after)
+        )
+        return (
+            f"shrinking keeps {self.after.channels:,} of {self.before.channels:,} inner channels; "
+            f"parameters go from {parameters}, and multiply-adds from {work}"
+        )
+
+
 def multiply_adds_of(units: Units) -> dict[Hashable, int]:
     """Return the multiply-adds that each constant takes part in, as a matrix or a kernel."""
     counts: Counter[Hashable] = Counter()
@@ -68,13 +89,11 @@ def size_after(units: Units, removed: Array) -> Size:
     )
 
 
-def describe(before: Size, after: Size) -> str:
-    """Return a line on what shrinking does."""
-    _, parameters, work = (
-        f"{with_prefix(old)} to {with_prefix(new)} ({new / (old or 1):.0%})"
-        for old, new in zip(before, after)
-    )
-    return (
-        f"shrinking keeps {after.channels:,} of {before.channels:,} channels: parameters go from "
-        f"{parameters}, and multiply-adds from {work}"
-    )
+def preview_of(units: Units, removed: Array) -> Preview:
+    """Return what the graph would be without the `removed` units."""
+    stored = units.probe.graph.stored.keys() & units.probe.constants.keys()
+    changed = (key for key in units.probe.constants if kept_places(units, key, removed))
+    shapes = {}
+    for key in sorted(changed, key=stored.__contains__):
+        shapes[units.probe.constants[key].name] = shape_after(units, key, removed)
+    return Preview(size_after(units, np.zeros_like(removed)), size_after(units, removed), shapes)

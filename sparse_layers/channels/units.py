@@ -91,7 +91,9 @@ class Units:
     def _pins(self) -> Iterator[tuple[Axis, str]]:
         """Yield each axis that must stay whole, with the reason, and note the readers."""
         graph, shapes, constants = self.probe.graph, self.probe.shapes, self.probe.constants
-        ends = [(spec.name, "they come from the model's input") for spec in graph.inputs]
+        ends: list[tuple[Hashable, str]] = [
+            (spec.name, "they come from the model's input") for spec in graph.inputs
+        ]
         ends += [(value.key, "they are an output of the model") for value in graph.outputs]
         for key, reason in ends:
             yield from (((key, axis), reason) for axis in range(len(shapes[key])))

@@ -14,10 +14,10 @@ from ..patterns import Pattern, as_pattern
 NEEDS_KERNELS = "call sparse_layers.load_kernels() before a predictor opens this model"
 
 
-def add_folders(parser: argparse.ArgumentParser) -> None:
+def add_folders(parser: argparse.ArgumentParser, target: str = "a new folder") -> None:
     about = "an exported model: its folder, its prefix, or one of its files"
     parser.add_argument("source", metavar="SOURCE", type=files.as_path, help=about)
-    parser.add_argument("target", metavar="TARGET", type=files.as_path, help="a new folder")
+    parser.add_argument("target", metavar="TARGET", type=files.as_path, help=target)
     for flag, verb in (("--include", "prune only"), ("--exclude", "do not prune")):
         about = f"{verb} these layers, named as by inspect; may be repeated"
         parser.add_argument(flag, action="append", type=_layer_glob, metavar="GLOB", help=about)

@@ -9,8 +9,10 @@ from typing import Any
 
 from .._utils import files
 from .._utils.tables import format_table, with_prefix
+from ..channels.shrinking import preview
 from ..deploy.inspection.findings import Finding, examine
 from ..deploy.inspection.opening import read_weights
+from ..graph.loading import load_program
 from ..patterns import Pattern
 from ..reporting import plots
 from .console import parse_pattern, show
@@ -25,14 +27,22 @@ def run(options: argparse.Namespace) -> int:
     kind, weights = read_weights(files.as_path(options.file), _LAYOUTS.get(options.linear_layout))
     findings = examine(weights, options.require, options.exclude)
     summary = _summarise(options.file, kind, findings, options.require)
+    if options.shrunk:
+        shrinking = preview(load_program(options.file), None)
+        summary["shrinking"] = shrinking.to_dict()
     if plot:
         plots.draw([_plot_row(f) for f in findings], _totals_line(summary), plot)
-    show(json.dumps(summary, indent=2) if options.json else _format_summary(summary))
+    lines = [_format_summary(summary)]
+    if options.shrunk:
+        lines.append(str(shrinking))
+    elif kind == "saved program" and any(str(f.pattern).endswith("channels") for f in findings):
+        lines.append("--shrunk shows the model's size without its dead channels")
+    show(json.dumps(summary, indent=2) if options.json else "\n".join(lines))
     return _FAILED if summary["ok"] is False else 0
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
-    about = "Show each weight's sparsity, pattern and size. Nothing in the file is run."
+    about = "Show each weight's sparsity, pattern and size. No code in the file is run."
     inspect = commands.add_parser(
         "inspect",
         help=about,
@@ -64,6 +74,12 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         choices=_LAYOUTS,
         help="how a state dict stores Linear weights; by default out-in if its metadata says "
         "format: pt, and otherwise Paddle's in-out",
+    )
+    inspect.add_argument(
+        "--shrunk",
+        action="store_true",
+        help="for a saved program, also show its channels, parameters and multiply-adds before "
+        "and after shrinking; this runs its operators once, on a made-up input",
     )
     inspect.add_argument("--plot", metavar="PICTURE", help="draw to a .png, .svg or .pdf file")
     return inspect

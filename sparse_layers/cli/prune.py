@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,13 @@ from .._utils.arguments import as_keyword
 from .._utils.arrays import Array
 from .._utils.warnings import warn
 from ..calibration.memory import within_memory
+from ..channels.shrinking import preview
+from ..channels.signs import shows_dead_channels
 from ..data.batches import Batch, count_samples, hold_out_evenly, mixed, read_batches
 from ..data.files import DataFiles, checked_batch_size, open_data
 from ..deploy.kernels.accelerate import accelerate
 from ..deploy.kernels.building import load_kernels
-from ..deploy.model_folders import Replacement
+from ..deploy.model_folders import OnnxFile, Replacement
 from ..evaluation.drops import Judge
 from ..evaluation.metrics import CENTRED_ERROR, Reference
 from ..evaluation.predictors import Predictor
@@ -37,13 +40,14 @@ _MEMORY = 2**29  # bytes, for the activations of a small model
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
-    about = "Prune an exported model, and write a folder that can stand in for it."
+    about = "Prune an exported model, and write a folder that can stand in for it, or ONNX."
     parser = commands.add_parser("prune", help=about, description=about)
-    add_folders(parser)
+    add_folders(parser, "a new folder, or a new file that ends in .onnx")
     parser.add_argument(
         "--pattern",
         type=lambda text: EXISTING if is_existing(text) else parse_pattern(text),
-        help='2:4 (the default), a sparsity such as 0.8, existing, or "50%% blocks of 1x4" '
+        help='2:4 (the default), a sparsity such as 0.8, existing, "30%% channels" for a smaller '
+        'standard model, or "50%% blocks of 1x4" '
         "(the default with --accelerate int8, which skips no other zeros)",
     )
     add_data(parser, required=False)
@@ -68,7 +72,11 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(options: argparse.Namespace) -> int:
-    replacement = Replacement(options.source, options.target, announce)
+    replacement: Replacement | OnnxFile
+    if options.target.suffix.lower() == ".onnx" and not options.accelerate:
+        replacement = OnnxFile(options.source, options.target)
+    else:
+        replacement = Replacement(options.source, options.target, announce)
     announce(f"loading {replacement.program}")
     model = load_program(replacement.program)
     model.eval()
@@ -80,7 +88,7 @@ def run(options: argparse.Namespace) -> int:
 def _prune(
     model: LoadedProgram,
     data: DataFiles | None,
-    replacement: Replacement,
+    replacement: Replacement | OnnxFile,
     options: argparse.Namespace,
 ) -> None:
     is_int8 = options.accelerate == "int8"
@@ -107,7 +115,10 @@ def _prune(
         fitted = list(within_memory(model, mixed(to_fit), _MEMORY))
     announce(f"pruning to {pattern}" + (f", on {count_samples(fitted)} samples" if fitted else ""))
     selectors = {"include": options.include, "exclude": options.exclude or ()}
-    result: nn.Layer = sparsify(model, pattern, data=fitted, method=options.method, **selectors)
+    result: nn.Layer = sparsify(
+        model, pattern, data=fitted, example=example, method=options.method, **selectors
+    )
+    sizes = [str(preview(model, example))] if shows_dead_channels(model) else []
     if options.accelerate:
         announce(f"choosing {options.accelerate} kernels")
         result = accelerate(result, example, precision=options.accelerate)
@@ -115,7 +126,7 @@ def _prune(
     announce(f"writing {options.target}")
     with replacement.writing(result) as written:
         lines = _losses(judge, source, written, held_out) if judge else []
-    show("\n".join([str(report(result)), *lines]))
+    show("\n".join([str(replace(report(result), shrinking_note=None)), *sizes, *lines]))
     if is_lossy and not judge:
         warn("the loss was not measured. Check the model's accuracy")
     if has_packed_layers(result):

@@ -21,7 +21,7 @@ from ..evaluation.divergence import Targets
 from ..methods.admm import admm_sweep
 from ..methods.problem import Fisher
 from ..model.weights import Weight
-from ..patterns import NM, Block, Pattern, Unstructured
+from ..patterns import NM, Block, Channels, Pattern, Unstructured
 from .plan import Option
 
 _MEASURABLE_ERROR = 1e-4
@@ -56,6 +56,8 @@ class Levels:
         like = self._like
         if isinstance(like, NM):
             return NM(round(like.m * (1 - sparsity)), like.m, transposable=like.transposable)
+        if isinstance(like, Channels):
+            return Channels(sparsity, multiple=like.multiple)
         return Block(sparsity, like.shape) if isinstance(like, Block) else Unstructured(sparsity)
 
 

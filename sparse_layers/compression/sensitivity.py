@@ -19,16 +19,19 @@ from .._utils.tables import format_table, html_table, listed, with_prefix
 from .._utils.warnings import warn
 from ..calibration.fisher import measure_fishers
 from ..calibration.statistics import collect_statistics
+from ..channels.planning import plan_channels
+from ..channels.sizes import Preview
 from ..data.batches import first_samples, read_batches, shuffled
 from ..data.padding import TokenMask
 from ..evaluation.divergence import Targets
 from ..model.copies import inference_copy, matching_weights
 from ..model.plan import Allocation, make_plan, nothing_to_prune
 from ..model.selectors import Selectors, selector_for
-from ..model.weights import list_layers
+from ..model.weights import Weight, list_layers
 from ..patterns import PatternLike, as_pattern
 from ..patterns.base import checked_sparsity, percent
 from ..reporting import plots
+from .channel_costs import measure_clusters
 from .costs import Curve, Levels, measure_curves
 from .plan import Option, upgrades
 
@@ -41,14 +44,16 @@ class LayerCost:
 
     Attributes:
         name: The selector that picks it.
-        size: Its number of values.
+        size: Its number of values. For channels, the multiply-adds that they take part in.
         is_forced: Whether it is pruned only under `force=`.
+        joined: The other layers that read its channels, and so are pruned with it.
     """
 
     name: str
     size: int
     _curve: Curve
     is_forced: bool
+    joined: tuple[str, ...] = ()
 
     def cost(self, sparsity: float) -> float:
         """Return the divergence of the model's outputs with this weight alone so sparse.
@@ -65,10 +70,12 @@ class Sensitivity:
 
     Attributes:
         layers: An entry for each measured weight, in the model's order.
+        shrinking: For channels, the model's size with all of them at each sparsity in the table.
     """
 
     layers: tuple[LayerCost, ...]
     _levels: Levels
+    shrinking: tuple[Preview, ...] = ()
 
     def allocate(self, sparsity: float) -> Allocation:
         """Return the patterns that reach a total sparsity at the least cost, for `sparsify`.
@@ -95,10 +102,14 @@ class Sensitivity:
             step = min(step, missing / layer.size) if self._levels.is_continuous else step
             chosen[layer], missing = chosen[layer] + step, missing - step * layer.size
         patterns = {
-            layer.name: self._levels.pattern(round(s, 7)) if s > 1e-6 else None
+            name: self._levels.pattern(round(s, 7)) if s > 1e-6 else None
             for layer, s in chosen.items()
+            for name in (layer.name, *layer.joined)
         }
-        return Allocation(patterns, [layer.name for layer in self.layers if layer.is_forced])
+        forced = [
+            n for layer in self.layers if layer.is_forced for n in (layer.name, *layer.joined)
+        ]
+        return Allocation(patterns, forced)
 
     def plot(self, path: PathLike) -> None:
         """Draw each layer's costs to a `.png`, `.svg` or `.pdf` file. Needs the extra `plot`."""
@@ -118,17 +129,23 @@ class Sensitivity:
 
     def _rows(self) -> list[list[str]]:
         shown = self._levels.measured
-        rows = [["layer", "weights", *(str(self._levels.pattern(level)) for level in shown)]]
+        size = "multiply-adds" if self.shrinking else "weights"
+        rows = [["layer", size, *(str(self._levels.pattern(level)) for level in shown)]]
         for layer in self.layers:
             costs = (f"{layer.cost(level):.1e}" for level in shown)
-            rows.append([layer.name, with_prefix(layer.size), *costs])
+            name = layer.name + f" and {len(layer.joined)} more" * bool(layer.joined)
+            rows.append([name, with_prefix(layer.size), *costs])
         return rows
 
+    def _notes(self) -> list[str]:
+        sizes = zip(self._levels.measured, self.shrinking)
+        return [_CAPTION, *(f"at {percent(level)} everywhere, {size}" for level, size in sizes)]
+
     def __repr__(self) -> str:
-        return f"{format_table(self._rows(), range(1, 5))}\n{_CAPTION}"
+        return "\n".join([format_table(self._rows(), range(1, 5)), *self._notes()])
 
     def _repr_html_(self) -> str:
-        return html_table(self._rows(), range(1, 5), _CAPTION)
+        return html_table(self._rows(), range(1, 5), "; ".join(self._notes()))
 
 
 def sensitivity(
@@ -151,7 +168,8 @@ def sensitivity(
     Args:
         model: Any `paddle.nn.Layer` that returns tensors.
         data: Batches without labels, as for `sparsify`.
-        pattern: The kind of pattern, such as `Block(0.5, (1, 4))`. Its own sparsity is ignored.
+        pattern: The kind of pattern, such as `Block(0.5, (1, 4))` or `Channels(0.5)`. Its own
+            sparsity is ignored.
         include: Measure only these layers.
         exclude: Do not measure these.
         force: Measure these although they are left dense by default.
@@ -177,6 +195,15 @@ def sensitivity(
         raise ValueError(f'method must be "admm" or "kfac", got {method!r}')
     plan = make_plan(list_layers(model), pattern, include, exclude, force)
     batches = read_batches(data, model, token_mask)
+    if traced := plan_channels(model, plan, batches[0].inputs):
+        probes, with_fisher = (
+            first_samples(shuffled(batches), samples),
+            as_keyword(method) == "kfac",
+        )
+        clusters, sizes = measure_clusters(
+            model, plan, traced, levels, batches, probes, with_fisher
+        )
+        return Sensitivity(tuple(_cluster_cost(*each) for each in clusters), levels, sizes)
     with inference_copy(model) as copy, _paddle.without_tf32():
         planned = plan.weights()
         originals = dict(zip(matching_weights(copy, model, planned), planned))
@@ -198,3 +225,9 @@ def sensitivity(
         is_forced = bool(weight.why_dense_by_default())
         layers.append(LayerCost(selector_for(weight), prod(weight.tensor.shape), curve, is_forced))
     return Sensitivity(tuple(layers), levels)
+
+
+def _cluster_cost(weights: list[Weight], multiply_adds: int, curve: Curve) -> LayerCost:
+    name, *joined = map(selector_for, weights)
+    is_forced = any(weight.why_dense_by_default() for weight in weights)
+    return LayerCost(name, multiply_adds, curve, is_forced, tuple(joined))

@@ -27,8 +27,9 @@ from ..model.plan import Plan, check_room_for_mask
 from ..model.weights import Weight, list_layers, list_weights
 from ..optimizer.updates import copy_to_master_weights
 from ..patterns import Pattern
+from ..patterns.channels import KeptInputs
 from ..patterns.detection import pattern_satisfied
-from ..patterns.unstructured import parent_pattern
+from ..patterns.records import parent_pattern
 from . import packed_format
 from .packed_format import Checkpoint, PackedTensor
 
@@ -262,7 +263,8 @@ def _why_no_mask(weight: Weight | None, entry: PackedTensor) -> str | None:
 def _mask_update(weight: Weight, entry: PackedTensor) -> MaskUpdate:
     """Return the update that gives `weight` the mask and values of `entry`."""
     check_room_for_mask(weight)
-    layout = weight.main_use.layout
+    # A binding's layout knows which other weights share its channels.
+    layout = weight.binding.layout if weight.binding else weight.main_use.layout
     assert layout is not None
     assert entry.pattern is not None
     mask = _paddle.copy_beside(entry.flags().reshape(entry.shape), weight.tensor)
@@ -280,7 +282,11 @@ def _plan(updates: dict[Weight, MaskUpdate]) -> Plan:
     """Return a plan that groups the weights by the pattern that was originally requested."""
     groups: dict[Pattern, list[Weight]] = {}
     for weight, update in updates.items():
-        groups.setdefault(parent_pattern(update.pattern), []).append(weight)
+        # Without their groups, channels cannot be ranked again, so such a weight keeps its own.
+        is_alone = isinstance(update.pattern, KeptInputs) and not update.layout.channels
+        groups.setdefault(
+            update.pattern if is_alone else parent_pattern(update.pattern), []
+        ).append(weight)
     return Plan(list(groups.items()))
 
 

@@ -1,4 +1,4 @@
-"""Writing a model into a folder that can stand in for the one that it came from."""
+"""Writing a model into files that can stand in for those that it came from."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ from ..evaluation.predictors import Predictor
 from ..graph.files import (
     files_with_tensors,
     find_program,
+    prefix_of,
     program_file,
     records_file,
     weights_file,
     with_suffix,
 )
+from ..graph.loading import load_program
 from ..graph.reading import parse_graph
+from . import onnx_models
 from .exporting import export
 from .side_files import list_side_files
 
@@ -37,8 +40,8 @@ class Replacement:
         self.program, self.target = find_program(source), Path(os.path.realpath(target))
         if target.suffix.lower() == ".onnx":
             raise ValueError(
-                f'TARGET names a folder for a Paddle model, and "{target}" is named as ONNX; for '
-                "that, pass the folder to load_program, and the model to export"
+                f'TARGET names a folder for a Paddle model, and "{target}" is named as ONNX, which '
+                "has none of the sparse kernels; sparse-layers prune writes ONNX without them"
             )
         self._check_free()
         # An empty folder may be writable where its parent is not, as a container's volume is.
@@ -46,7 +49,7 @@ class Replacement:
         self._staged_at = self.target / "model" if is_enclosed else self.target
         files.check_writable(self.target / "model" if self.target.is_dir() else target)
         graph = parse_graph(self.program)
-        self._output_names, self._records = graph.output_names, records_file(self.program)
+        self._records = records_file(self.program)
         self._weights = files_with_tensors(self.program, graph.tensors) if graph.tensors else ()
         self._has_file_per_tensor = self._weights != (weights_file(self.program),)
         own = {self.program, *self._weights, *filter(None, [self._records])}
@@ -72,9 +75,9 @@ class Replacement:
         """
         with files.staging(self._staged_at) as scratch:
             draft, prefix = scratch / "model", scratch / "export" / "net"
-            export(model, prefix, pdmodel=self.program.suffix != saved.PIR)
-            editing.rename_outputs(program_file(prefix), self._output_names)
-            yield Predictor(program_file(prefix))
+            yield Predictor(
+                _export_like(self.program, model, prefix, self.program.suffix != saved.PIR)
+            )
             draft.mkdir()
             self._side_files.copy_to(draft)
             self._move_under_source_names(prefix, draft)
@@ -110,6 +113,44 @@ class Replacement:
             announce(f"not copied from {sides.folder}: {_listed(sides.skipped)}")
         if broken := [name for name in sides.links if not os.path.exists(sides.folder / name)]:
             warn(f"these links lead nowhere, in SOURCE and so in TARGET: {_listed(broken)}")
+
+
+class OnnxFile:
+    """A source model and the new ONNX file for its replacement, checked before any long work."""
+
+    def __init__(self, source: Path, target: Path) -> None:
+        self.program, self.target = find_program(source), target
+        onnx_models.check_installed()
+        self._check_free()
+        files.check_writable(target)
+
+    @contextmanager
+    def writing(self, model: nn.Layer) -> Iterator[Predictor]:
+        """Export `model`, and yield the Paddle program to check it. Then convert that."""
+        with files.staging(self.target) as scratch:
+            yield Predictor(_export_like(self.program, model, scratch / "net", pdmodel=False))
+            converted = onnx_models.convert(scratch / "net")
+            self._check_free()
+            files.publish({converted: self.target})
+
+    def _check_free(self) -> None:
+        if os.path.lexists(self.target):
+            raise FileExistsError(f'"{self.target}" exists already; name a new file')
+
+
+def shrink_in_place(program: Path) -> None:
+    """Replace the files of a saved program with those of its shrunk copy."""
+    with files.staging(program) as scratch:
+        _export_like(program, load_program(program), scratch / "net", program.suffix != saved.PIR)
+        ends = {file: file.name.removeprefix("net") for file in scratch.iterdir()}
+        files.publish({file: with_suffix(prefix_of(program), end) for file, end in ends.items()})
+
+
+def _export_like(source: Path, model: nn.Layer, prefix: Path, pdmodel: bool) -> Path:
+    """Export `model` with the output names of the program `source`, and return its own program."""
+    export(model, prefix, pdmodel=pdmodel)
+    editing.rename_outputs(program_file(prefix), parse_graph(source).output_names)
+    return program_file(prefix)
 
 
 def _split_weights(program: Path, folder: Path) -> None:

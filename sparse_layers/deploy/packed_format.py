@@ -203,7 +203,7 @@ def _parse_entry(record: dict[str, Any], tensors: dict[str, Array]) -> PackedTen
     if "pattern" in record:
         if bitmap is None or layout is None:
             raise ValueError(f'"{key}" has a pattern but no mask')
-        pattern = from_record(record["pattern"], len(values))
+        pattern = from_record(record["pattern"], bitmaps.flags_of(bitmap, prod(shape)), layout)
         if pattern.obstacle(layout):
             raise ValueError(f'"{key}" cannot have the pattern {pattern}')
     kept_magnitude, spared = record.get("kept_magnitude"), record.get("spared")

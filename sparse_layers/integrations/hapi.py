@@ -40,9 +40,10 @@ class SparsityCallback(paddle.callbacks.Callback):
         self._is_holding_back = False
 
     def on_train_begin(self, logs: Any = None) -> None:
-        optimizer, accumulated = _paddle.fit_settings(self.model)
+        optimizer, accumulated, inputs = _paddle.fit_settings(self.model)
         steps = self._updates(accumulated) if self._steps is None else self._steps
         keywords = from_config(self._config, steps=steps)
+        keywords.setdefault("example", inputs or None)
         if self._resume is not None:
             # The weights first, since a pattern may depend on them.
             self.model.load(os.fspath(self._resume), reset_optimizer=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from paddle import nn
+from paddle.static import InputSpec
 from ppcls.engine import engine
 from ppcls.utils import logger, save_load
 
@@ -16,7 +18,13 @@ from ..config import from_config
 from ..optimizer.decorating import decorate
 from ..pruning import sparsify
 from .ema import ModelEMA
-from .inference import apply_stored_masks, check_at_target, warn_if_short_of_target, without_masks
+from .inference import (
+    apply_stored_masks,
+    check_at_target,
+    shrinking_exports,
+    warn_if_short_of_target,
+    without_masks,
+)
 from .merging import MergedModel
 from .runs import block_in, progress_of, running_schedules
 
@@ -42,6 +50,7 @@ class Engine(engine.Engine):
         self._resumed = settings.get("checkpoints") if mode == "train" else None
         self._weights = self._resumed or settings.get("pretrained_model")
         self._first_eval_epoch = settings.get("start_eval_epoch", 0)
+        self._example = InputSpec([1, *settings.get("image_shape", (3, 224, 224))])
         self._model: nn.Layer | None = None
         with _changed(settings, pretrained_model=None):
             super().__init__(config, mode)
@@ -71,6 +80,9 @@ class Engine(engine.Engine):
     def export(self, *args: Any, **kwargs: Any) -> None:
         # PaddleClas would load the file again, and with it any values behind the masks.
         with _changed(self.config["Global"], pretrained_model=None), ExitStack() as stack:
+            path = kwargs.get("save_path", args[0] if args else None)
+            folder = os.path.dirname(path) if path else self.config["Global"]["save_inference_dir"]
+            stack.enter_context(shrinking_exports(folder, self._block))
             if self.mode == "train":
                 owner = (self.model_ema, "module") if self.ema else (self, "model")
                 stack.enter_context(without_masks(*owner))
@@ -85,14 +97,14 @@ class Engine(engine.Engine):
         apply_stored_masks(model, state)
         if self.mode != "train":
             check = check_at_target if self.mode == "export" else warn_if_short_of_target
-            check(model, self._block)
+            check(model, self._block, self._example)
             return
         if state and self.train_loss_func is not None and self.train_loss_func.parameters():
             self.train_loss_func.set_state_dict(state)
         merged.check_trained()
         batches = getattr(self, "iter_per_epoch", len(self.train_dataloader))
         steps = self.config["Global"]["epochs"] * (batches // getattr(self, "update_freq", 1))
-        sparsify(model, **from_config(self._block, steps=steps))
+        sparsify(model, **{"example": self._example} | from_config(self._block, steps=steps))
 
     def _train_and_report(self, epoch: int, print_batch_step: int) -> None:
         """Train for one epoch. Under a schedule, evaluate here, where no score can be the best."""

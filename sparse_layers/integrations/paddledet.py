@@ -7,17 +7,25 @@ from typing import Any
 
 import paddle
 from paddle import nn
+from paddle.static import InputSpec
 from ppdet import engine
 from ppdet.utils import checkpoint, logger
 
 from ..config import from_config
 from ..pruning import sparsify
-from .inference import apply_stored_masks, check_at_target, warn_if_short_of_target, without_masks
+from .inference import (
+    apply_stored_masks,
+    check_at_target,
+    shrinking_exports,
+    warn_if_short_of_target,
+    without_masks,
+)
 from .merging import MergedModel
 from .runs import bindings_in, block_in, progress_of, running_schedules
 
 __all__ = ["Trainer"]
 
+_USUAL_SIDE = 640  # of an image
 _log = logger.setup_logger("ppdet.sparsity")
 
 
@@ -71,7 +79,7 @@ class Trainer(engine.Trainer):
         self._merged.load(state, lambda model: load(model, weights, *args, **kwargs))
         apply_stored_masks(self.model, state)
         if self.mode != "train":
-            warn_if_short_of_target(self.model, self._block)
+            warn_if_short_of_target(self.model, self._block, self._example())
 
     def resume_weights(self, weights: str) -> None:
         self._merged.check_resumable(_read(weights), "pretrain_weights")
@@ -91,13 +99,26 @@ class Trainer(engine.Trainer):
             self.ema.ema_black_list.update(masks)
         super().train(*args, **kwargs)
 
-    def export(self, *args: Any, **kwargs: Any) -> None:
+    def export(self, output_dir: str = "output_inference", *args: Any, **kwargs: Any) -> None:
         if self.mode != "train":
-            check_at_target(self.model, self._block)
-        with without_masks(self, "model") if self._is_pruned else nullcontext():
-            super().export(*args, **kwargs)
+            check_at_target(self.model, self._block, self._example())
+        plain = without_masks(self, "model") if self._is_pruned else nullcontext()
+        with shrinking_exports(output_dir, self._block), plain:
+            super().export(output_dir, *args, **kwargs)
+
+    def _example(self) -> list[dict[str, InputSpec]]:
+        """Return the inputs of the exported model, for `Channels` to trace it on."""
+        given = self.cfg.get("TestReader", {}).get("inputs_def", {}).get("image_shape") or [
+            3,
+            -1,
+            -1,
+        ]
+        shape = [size if size and size > 0 else _USUAL_SIDE for size in given[-3:]]
+        shapes = {"image": [1, *shape], "im_shape": [1, 2], "scale_factor": [1, 2]}
+        return [{name: InputSpec(own, name=name) for name, own in shapes.items()}]
 
     def _prune(self) -> None:
+        self._keywords.setdefault("example", self._example())
         sparsify(self.model, optimizer=self.optimizer, **self._keywords)
         self._is_pruned = True
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import paddle
 from paddle import Tensor, nn
+from paddle.static import InputSpec
 
 from .. import _paddle
 from ..config import from_config
@@ -64,6 +65,7 @@ class TrainerEvents:
         saved = _saved_state(schedule, args, state.global_step)
         keywords["exclude"] = [*as_list(keywords.get("exclude", ()), "exclude")]
         keywords["exclude"] += _routers(model, keywords.get("force", ()))
+        keywords.setdefault("example", {"input_ids": InputSpec([1, 16], "int64", "input_ids")})
         register_stacks(adapters)
         sparsify(model, schedule=schedule, **keywords)
         decorate_updates(trainer["optimizer"])

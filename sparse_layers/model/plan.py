@@ -12,7 +12,8 @@ from .._utils.tensors import is_finite
 from .._utils.warnings import warn
 from ..masks.distributed import refuse_stage_3
 from ..masks.hooks import bindings_of, mask_name
-from ..patterns import EXISTING, Pattern, PatternLike, as_pattern, is_existing
+from ..patterns import EXISTING, Channels, Pattern, PatternLike, as_pattern, is_existing
+from ..patterns.channel_groups import InputChannels
 from ..patterns.dense import Dense
 from ..patterns.layout import Layout
 from .existing import existing_pattern, existing_support, why_not_sparse
@@ -62,6 +63,14 @@ class Plan:
     def weights(self) -> list[Weight]:
         """Return the weights of all groups, in order."""
         return [weight for _, group in self.groups for weight in group]
+
+    def has_channels(self) -> bool:
+        return any(isinstance(pattern, Channels) for pattern, _ in self.groups)
+
+    def channels(self) -> dict[Weight, InputChannels]:
+        """Return the groups that each planned weight under `Channels` reads."""
+        layouts = ((weight, self.layout_of(weight)) for weight in self.weights())
+        return {weight: layout.channels for weight, layout in layouts if layout.channels}
 
     def layout_of(self, weight: Weight) -> Layout:
         """Return the layout in which a planned weight is masked."""

@@ -54,6 +54,11 @@ class LayerUse:
     attribute: str
     layout: Layout | None  # None if the layer's type does not say how it uses the weight
 
+    @property
+    def key(self) -> str:
+        """The weight's key in the state dict."""
+        return f"{self.owner.name}.{self.attribute}".removeprefix(".")
+
 
 @dataclass(frozen=True, eq=False)
 class Weight:

@@ -40,9 +40,12 @@ def pattern_satisfied(support: Tensor) -> Pattern | None:
     if unstructured is None:
         return None
     exact = _detect_nm(support, min_fill=0.99)
-    if exact and (2 * exact.n <= exact.m or not _has_only_dead_inputs(support)):
+    whole = _detect_channels(support) if prod(support.shape[:2]) >= _FEWEST_ROWS else None
+    # Dead inputs can fit a long N:M group by chance.
+    is_by_chance = exact and (2 * exact.n > exact.m or (whole and exact.m > 4))
+    if exact and not (is_by_chance and _has_only_dead_inputs(support)):
         return exact
-    if support.shape[0] * support.shape[1] >= _FEWEST_ROWS and (whole := _detect_channels(support)):
+    if whole:
         return whole
     # Sparse hardware only needs at most n non-zeros in each group, so accept groups with fewer.
     for n in (1, 2):

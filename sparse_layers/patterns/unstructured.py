@@ -103,11 +103,6 @@ class TopK(Pattern):
         return count(support) <= self.keep
 
 
-def parent_pattern(pattern: Pattern) -> Pattern:
-    """Return the unstructured pattern that a `TopK` came from, or any other pattern unchanged."""
-    return pattern.parent if isinstance(pattern, TopK) else pattern
-
-
 def _split_global(
     scores: Sequence[ScoreSource], shapes: Sequence[Sequence[int]], keep: int
 ) -> list[int]:

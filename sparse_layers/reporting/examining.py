@@ -15,12 +15,16 @@ from paddle import Tensor, nn
 from .. import _paddle
 from .._utils import bitmaps
 from .._utils.tensors import count, dtype_name, is_finite, nonzero
+from ..channels.shrinking import preview
+from ..channels.signs import has_channel_masks, shows_dead_channels
+from ..channels.sizes import Preview
 from ..masks import Binding
 from ..masks.averaging import has_fractions
 from ..masks.hooks import bindings_of
-from ..model.layer_types import TRANSPOSED
+from ..model.layer_types import TRANSPOSED, has_packed_layers
 from ..model.weights import LayerUse, NamedLayer, Weight, list_layers, list_weights
 from ..patterns import NM, Pattern
+from ..patterns.channels import KeptInputs
 from ..patterns.layout import Layout
 from . import plots, tensor_cores
 from .counting import LayerShapes
@@ -77,7 +81,8 @@ def report(model: nn.Layer, example: Any = None) -> Report:
     Args:
         model: Any `paddle.nn.Layer`, sparse or not.
         example: What the model is called with: a tensor or array, a tuple or list of arguments, or
-            a dict of keywords. With it, a copy of the model is run to count multiply-adds.
+            a dict of keywords. With it, a copy of the model is run to count multiply-adds,
+            and traced if it has dead channels, to show what `shrink` would leave.
 
     Returns:
         A `Report`.
@@ -93,16 +98,35 @@ def report(model: nn.Layer, example: Any = None) -> Report:
     order = {named: index for index, named in enumerate(named_layers)}
     calls = None if example is None else LayerShapes(model, example)
     found, stalled = [], cache(methodcaller("why_stalled"))
+    shrinking, note = _shrinking(model, example)
     for weight in list_weights(named_layers):
         users = {use.owner.layer: use.layout for use in weight.uses}
         entry = _with_multiply_adds(
             _with_kernel_choice(weight, _examine(weight, stalled)), calls, users
         )
+        if shrinking:
+            shapes = filter(None, (shrinking.shapes.get(use.key) for use in weight.uses))
+            entry = replace(entry, shrunk_shape=next(shapes, None))
         found.append((weight.main_use.owner, entry))
     # Packed weights are not parameters, so they are listed separately and merged in layer order.
     entries = merge(found, _packed_entries(named_layers, calls), key=lambda pair: order[pair[0]])
     record = vars(model).get(_ACCELERATION, Acceleration())
-    return Report(tuple(entry for _, entry in entries), **vars(record))
+    layers = tuple(entry for _, entry in entries)
+    return Report(layers, **vars(record), shrinking=shrinking, shrinking_note=note)
+
+
+def _shrinking(model: nn.Layer, example: Any) -> tuple[Preview | None, str | None]:
+    """Return what shrinking would leave of a model with dead channels, or why that is unknown."""
+    if example is None:
+        return None, "report(model, example) shows the size after shrinking" * has_channel_masks(
+            model
+        ) or None
+    if has_packed_layers(model) or not shows_dead_channels(model):
+        return None, None
+    try:
+        return preview(model, example), None
+    except ValueError as error:
+        return None, str(error).partition("\n")[0]
 
 
 def _with_multiply_adds(
@@ -172,6 +196,8 @@ def _examine(weight: Weight, why_stalled: Callable[[Any], str | None]) -> LayerR
                 pattern = binding.current_pattern()
                 fault = _why_invalid(binding, pattern) or _missing_mask_error(weight)
                 valid, pattern = fault is None, pattern or binding.pattern
+                if isinstance(pattern, KeptInputs):
+                    fields["inputs_kept"] = int(pattern.flags.sum()), len(pattern.flags)
                 reason = fault or (_NOTHING_PRUNED if bool(nonzero(binding.mask).all()) else None)
     if binding and binding.origin.calibration:
         fields.update(
@@ -186,7 +212,7 @@ def _examine(weight: Weight, why_stalled: Callable[[Any], str | None]) -> LayerR
         if runner.is_running and valid:
             reason = why_stalled(runner)
             valid = reason is None
-    others = [f"{u.owner.name}.{u.attribute}".lstrip(".") for u in weight.uses if u is not use]
+    others = [other.key for other in weight.uses if other is not use]
     return LayerReport(
         name=use.owner.name,
         weight=use.attribute,

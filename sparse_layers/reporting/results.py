@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from .._utils.files import PathLike
 from .._utils.tables import format_table, html_table, with_prefix
+from ..channels.sizes import Preview
 from . import plots
 
 _TOTALS = (
@@ -27,13 +28,14 @@ _TOTALS = (
 # The table's columns, and whether each column is shown even if it is empty.
 _COLUMNS = {
     **dict.fromkeys(["layer", "shape", "pattern", "sparsity"], True),
+    **dict.fromkeys(["inputs kept", "shrunk"], False),
     **dict.fromkeys(
         ["target", "kept magnitude", "error", "int8 error", "speed-up", "packed"], False
     ),
     **dict.fromkeys(["multiply-adds saved", "tensor cores"], False),
     "status": True,
 }
-_TEXT_COLUMNS = ("layer", "shape", "pattern", "tensor cores", "status")
+_TEXT_COLUMNS = ("layer", "shape", "pattern", "shrunk", "tensor cores", "status")
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class LayerReport:
         int8_error: The norm of the change that int8 makes to the layer's outputs on `accelerate`'s
             example, over the norm of those outputs without the bias. None if it was not tried.
         kernel_note: Why it has that kernel, or what would make the kernel faster.
+        inputs_kept: Under `Channels`, how many of its inputs the mask keeps, and how many it has.
+        shrunk_shape: Its shape after `shrink`. None without an example, or if it stays as it is.
     """
 
     name: str
@@ -101,6 +105,8 @@ class LayerReport:
     precision: str | None = None
     int8_error: float | None = None
     kernel_note: str | None = None
+    inputs_kept: tuple[int, int] | None = None
+    shrunk_shape: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -113,12 +119,17 @@ class Report:
             example, as a share of their norm. Otherwise None.
         onednn: Whether to serve a copy from `accelerate` with oneDNN. None if that was not timed.
         serving: That advice with its times, as text, or why the timing failed.
+        shrinking: With an example, for a model with dead channels: its `channels`, `parameters`
+            and `multiply_adds`, in `before` and in `after`. Otherwise None.
+        shrinking_note: Why that is not known.
     """
 
     layers: tuple[LayerReport, ...]
     output_error: float | None = None
     onednn: bool | None = None
     serving: str | None = None
+    shrinking: Preview | None = None
+    shrinking_note: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -165,7 +176,12 @@ class Report:
         names = [item.name for item in fields(LayerReport) if item.repr]
         rows = ({name: getattr(layer, name) for name in names} for layer in self.layers)
         layers = [{k: list(v) if isinstance(v, tuple) else v for k, v in r.items()} for r in rows]
-        return {**{name: getattr(self, name) for name in _TOTALS}, "layers": layers}
+        totals = {name: getattr(self, name) for name in _TOTALS}
+        return {
+            **totals,
+            "shrinking": self.shrinking and self.shrinking.to_dict(),
+            "layers": layers,
+        }
 
     def plot(self, path: PathLike) -> None:
         """Draw sparsity by layer, and close-ups of a few layers' zeros. Needs the extra `plot`.
@@ -221,7 +237,8 @@ class Report:
             f"{self.sparsity:.1%} of {self._size():,} values are zero",
             gains,
             *dict.fromkeys(layer.schedule for layer in self.layers if layer.schedule),
-            *filter(None, [change or None, self.serving]),
+            *filter(None, [change or None, self.serving, self.shrinking_note]),
+            *([str(self.shrinking)] if self.shrinking else []),
         ]
 
     def _total(self, name: str) -> int | None:
@@ -257,6 +274,8 @@ def _cells(layer: LayerReport) -> dict[str, str]:
         "shape": "x".join(map(str, layer.shape)),
         "pattern": layer.pattern or "-",
         "sparsity": _percentage(layer.sparsity),
+        "inputs kept": "/".join(map(str, layer.inputs_kept or "-")),
+        "shrunk": "x".join(map(str, layer.shrunk_shape or "-")),
         "target": _percentage(layer.target_sparsity),
         "kept magnitude": _percentage(layer.kept_magnitude),
         "error": _percentage(layer.reconstruction_error),

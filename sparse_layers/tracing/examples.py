@@ -35,21 +35,24 @@ def trace_example(model: nn.Layer, example: Any) -> Probe:
             "Channels finds the layers that share channels by tracing the model; pass example=, "
             "an input that the model is called with"
         )
-    is_real = example is not None and not any(
-        isinstance(leaf, static.InputSpec) for leaf in paddle.utils.flatten(example)
-    )
-    if is_real:
+    if has_values := is_real(example):
         with inference_copy(model) as copy:
             call(copy, example)  # whose error is plainer than the trace's
     try:
-        graph = graph_of(model, None if is_loaded and is_real else specs_for(model, example))
-        return probe_of(graph, feed_for(graph, model, example) if is_real else None)
+        graph = graph_of(model, None if is_loaded and has_values else specs_for(model, example))
+        return probe_of(graph, feed_for(graph, model, example) if has_values else None)
     except NoInput as error:
         raise ValueError(f"give a real input as example=, since {error}") from error
     except ValueError as error:
         raise ValueError(
             f"channels can be removed only from a model that exports as a plain program: {error}"
         ) from error
+
+
+def is_real(example: Any) -> bool:
+    """Whether there is an example, and it holds values and no `InputSpec`."""
+    leaves = paddle.utils.flatten(example)
+    return example is not None and not any(isinstance(leaf, static.InputSpec) for leaf in leaves)
 
 
 def specs_for(

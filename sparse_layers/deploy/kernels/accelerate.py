@@ -12,6 +12,7 @@ from paddle import nn
 from ... import _paddle
 from ..._utils.arguments import as_keyword, checked_flag, checked_number
 from ..._utils.warnings import warn
+from ...channels.shrinking import shrunk_for_shipping
 from ...data.examples import as_tensors, tensors_in
 from ...model.copies import matching_weights
 from ...model.layer_types import FROM_JIT_LOAD
@@ -35,6 +36,7 @@ def accelerate(
     max_error: float = DEFAULT_MAX_ERROR,
     keep_float32: Selectors = (),
     tune: bool = True,
+    shrink: bool = True,
 ) -> Model:
     """Return a copy for inference whose Linear and Conv2D layers run on sparse CPU kernels.
 
@@ -54,6 +56,8 @@ def accelerate(
         keep_float32: Layers that stay float32 whatever their error, as selectors.
         tune: Whether to time the whole model in Paddle's predictor, in a process of its own, to
             settle the choices and the settings.
+        shrink: Whether to remove dead channels first, if the weights show any. The copy is then a
+            layer like one from `shrink`, and not of the model's class.
 
     Returns:
         The copy. A process that opens a program saved from it must call `load_kernels` first.
@@ -78,8 +82,15 @@ def accelerate(
     weights = list_weights(named_layers)
     kept = Selection(named_layers, weights).select(keep_float32, "keep_float32")
     check_before_shipping(weights)
-    costs = profile(model, example, int8)
-    copied = matching_weights(costs.model, model, kept)
+    source: nn.Layer = model
+    if checked_flag(shrink, "shrink") and (small := shrunk_for_shipping(model, example=example)):
+        keys = {use.key for weight in kept for use in weight.uses}
+        source, kept = (
+            small,
+            {w for w in list_weights(list_layers(small)) if w.main_use.key in keys},
+        )
+    costs = profile(source, example, int8)
+    copied = matching_weights(costs.model, source, kept)
     fast, plan, change = convert_within_error(costs, limit, copied, tune)
     if change and (change.loss is None or change.is_reshaped):
         warn(

@@ -129,7 +129,7 @@ class LoadedProgram(nn.Layer):
         form = [_Output(next(numbers)) if _paddle.is_eager(leaf) else leaf for leaf in leaves]
         if next(numbers) != len(self.graph.outputs):
             raise ValueError("the model's outputs must be tensors in tuples, lists or dicts")
-        vars(self)[_OUTPUT_FORM] = paddle.utils.pack_sequence_as(outputs, form)
+        self.__dict__[_OUTPUT_FORM] = paddle.utils.pack_sequence_as(outputs, form)
 
     @property
     def graph(self) -> Graph:
