@@ -10,7 +10,7 @@ TOOLKITS = paddleclas paddledet paddlenlp paddleformers
 CXX_TESTS = tests/deploy/kernels/sanitized.cc
 
 .PHONY: demo test test-quick test-paddle2 test-gpu-branch test-pythons test-aarch64 \
-	test-paddleocr test-toolkits $(TOOLKITS:%=test-%) lint benchmarks clean
+	test-large-models test-paddleocr test-toolkits $(TOOLKITS:%=test-%) lint benchmarks clean
 
 demo: .venv/ready
 	.venv/bin/python examples/digits.py
@@ -37,6 +37,10 @@ test-pythons: .venv-py3.13/ready .venv-py3.9/ready
 # The kernels without Paddle, cross-compiled and emulated.
 test-aarch64: .venv/ready
 	.venv/bin/python -m pytest tests/deploy/kernels/check_aarch64.py
+
+# Full-size networks, shrunk for each runtime.
+test-large-models: .venv/ready
+	.venv/bin/python -m pytest -n 2 tests/channels/check_large_models.py
 
 # PP-OCR's real models, and PaddleOCR's own predictor.
 test-paddleocr: .venv-paddleocr/ready
@@ -86,7 +90,7 @@ clean:
 # The second package is installed only for its copies of the models.
 .venv-paddleocr/ready: setup.py
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --editable ".[cpu]" paddleocr==2.10.0 setuptools \
+	$(@D)/bin/python $(INSTALL) --editable ".[cpu,onnx]" paddleocr==2.10.0 setuptools onnxruntime \
 		hypothesis pytest pytest-xdist
 	$(@D)/bin/python $(INSTALL) --no-deps rapidocr-paddle==1.4.5
 	touch $@

@@ -304,6 +304,9 @@ class Promises(RuleBasedStateMachine):
     def measure(self):
         assert len(sl.sensitivity(self.model, [batch(32)], 0.75).layers) == len(LAYERS)
 
+    def shrink(self):
+        assert_close(sl.shrink(self.model, example=self.x())(self.x()), self.forward()[1])
+
     def compress(self):
         result = sl.compress(
             self.model, [batch(16, seed) for seed in range(8)], metric="cosine", minutes=0.05
@@ -327,6 +330,7 @@ OPERATIONS = {
     "load_program": Promises.load_a_program,
     "accelerate": Promises.accelerate,
     "sensitivity": Promises.measure,
+    "shrink": Promises.shrink,
     "compress": Promises.compress,
     "compare": Promises.compare,
     "load": lambda run: run.load_a_packed_file(1, 0.75),

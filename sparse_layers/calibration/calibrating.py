@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -98,9 +97,7 @@ class _Calibration:
                 self.layers |= dict.fromkeys(users, number)
         readers = {self.weights[number]: layer for layer, number in self.layers.items()}
         readers = {w: layer for w, layer in readers.items() if traced and w in traced.readers}
-        self.residuals = (
-            find_residuals(copy, traced, readers) if traced and not os.environ.get("NORES") else {}
-        )
+        self.residuals = find_residuals(copy, traced, readers) if traced else {}
 
     def run(
         self,

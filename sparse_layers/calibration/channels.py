@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -27,13 +26,8 @@ from ..patterns.dense import Dense
 from .fisher import measure_fishers
 from .statistics import collect_statistics
 
-_MEASURED = eval(
-    os.environ.get("MEAS", "(0.4, 0.7)")
-)  # the shares of a group that are pruned to measure its effect
-_FEWEST_SAMPLES, _FEWEST_VALUES = (
-    32,
-    int(os.environ.get("VALS", 4096)),
-)  # of the inputs that it is measured on
+_MEASURED = (0.4, 0.7)  # the shares of a group that are pruned to measure its effect
+_FEWEST_SAMPLES, _FEWEST_VALUES = 32, 4096  # of the inputs that it is measured on
 _MEASURABLE_ERROR = 1e-8
 
 
@@ -86,15 +80,6 @@ class GroupCosts:
                 distance = min(targets.distance_of(self._model, power=0.5), 1e20)
             if (loss := ranking.losses[:count].sum()) > _MEASURABLE_ERROR and distance > 0:
                 gains.append(distance / loss)
-            if os.environ.get("V"):
-                print(
-                    self.readers[group][0].main_use.owner.name,
-                    count,
-                    loss,
-                    distance,
-                    distance / loss,
-                    flush=True,
-                )
         # One measurement is noisy, so all of a group's share one gain.
         return float(np.exp(np.mean(np.log(gains)))) if gains else 0.0
 

@@ -25,11 +25,16 @@ class Size(NamedTuple):
 
 
 class Preview(NamedTuple):
-    """A model's size before and after shrinking, and the new shapes of its tensors by name."""
+    """A model's size before and after shrinking, and the new shapes of its tensors by name.
+
+    Attributes:
+        inputs: The shapes of the inputs that the multiply-adds are counted for.
+    """
 
     before: Size
     after: Size
     shapes: dict[str, tuple[int, ...]]
+    inputs: list[list[int]]
 
     def to_dict(self) -> dict[str, dict[str, int]]:
         return {"before": self.before._asdict(), "after": self.after._asdict()}
@@ -41,7 +46,8 @@ class Preview(NamedTuple):
         )
         return (
             f"shrinking keeps {self.after.channels:,} of {self.before.channels:,} inner channels; "
-            f"parameters go from {parameters}, and multiply-adds from {work}"
+            f"parameters go from {parameters}, and multiply-adds from {work} for inputs of "
+            + " and ".join("x".join(map(str, shape)) for shape in self.inputs)
         )
 
 
@@ -96,4 +102,5 @@ def preview_of(units: Units, removed: Array) -> Preview:
     shapes = {}
     for key in sorted(changed, key=stored.__contains__):
         shapes[units.probe.constants[key].name] = shape_after(units, key, removed)
-    return Preview(size_after(units, np.zeros_like(removed)), size_after(units, removed), shapes)
+    sizes = size_after(units, np.zeros_like(removed)), size_after(units, removed)
+    return Preview(*sizes, shapes, [tensor.shape for tensor in units.probe.feed.values()])

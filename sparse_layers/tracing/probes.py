@@ -127,7 +127,7 @@ def made_up_feeds(graph: Graph) -> Iterator[Feed]:
     seen = set()
     for integer in (1, 0):
         for turn, size in enumerate(_SIZES):
-            batch = (2, 3, 1)[turn % 3] if turn < 3 else 1
+            batch = turn + 1 if turn < 3 else 1
             shapes = tuple(
                 tuple(n if n >= 0 else size if axis else batch for axis, n in enumerate(spec.shape))
                 for spec in graph.inputs

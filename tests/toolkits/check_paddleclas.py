@@ -12,6 +12,7 @@ import paddle
 import pytest
 import yaml
 from toolkit_helpers import (
+    CHANNELS,
     GRADUAL,
     STRICT,
     Stopped,
@@ -19,6 +20,7 @@ from toolkit_helpers import (
     assert_sparsity,
     exported_arrays,
     is_two_of_four,
+    kernel_values,
     new_process,
     prunable,
 )
@@ -140,6 +142,16 @@ def test_gradual_pruning_stops_resumes_and_exports_at_its_target(data, pretraine
     assert_sparsity(prunable(exported_arrays(parts / "inference")), 0.8)
     for resumed, straight in zip(weights_in(parts, "latest"), weights_in(whole, "latest")):
         np.testing.assert_allclose(resumed, straight, atol=1e-6)
+
+
+def test_a_model_that_loses_channels_leaves_the_exporter_smaller(data, pretrained, tmp_path):
+    train(started(data, tmp_path, CHANNELS, pretrained_model=pretrained))
+    latest = saved(tmp_path, "latest")
+
+    started(data, tmp_path, CHANNELS, mode="export", pretrained_model=latest).export()
+
+    masked = [own for key, own in arrays_in(latest).items() if not key.endswith("_mask")]
+    assert kernel_values(exported_arrays(tmp_path / "inference")) < 0.3 * kernel_values(masked)
 
 
 @pytest.mark.parametrize("schedule", [None, {"type": "SRSTE", "until": "50%"}])

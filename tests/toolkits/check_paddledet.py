@@ -11,7 +11,9 @@ import pytest
 import yaml
 from ppdet import engine as toolkit
 from ppdet.core.workspace import global_config, load_config
+from program_helpers import assert_same, served
 from toolkit_helpers import (
+    CHANNELS,
     GRADUAL,
     STRICT,
     Stopped,
@@ -19,6 +21,7 @@ from toolkit_helpers import (
     assert_sparsity,
     exported_arrays,
     is_two_of_four,
+    kernel_values,
     new_process,
     prunable,
 )
@@ -135,6 +138,19 @@ def test_gradual_pruning_with_ema_stops_resumes_and_exports(data, pretrained, tm
     warns = pytest.warns(SparsityWarning, match="short of the target")
     with warns, pytest.raises(ValueError, match='pattern to "existing"'):
         exported(data, parts, GRADUAL, "0")
+
+
+def test_ppyoloe_loses_channels_and_leaves_the_exporter_smaller(data, pretrained, tmp_path):
+    train(started(data, tmp_path, CHANNELS), pretrained)
+    small = exported(data, tmp_path, CHANNELS, "model_final").parent.rename(tmp_path / "small")
+    masked = exported(data, tmp_path, {"pattern": "existing"}, "model_final").parent
+
+    sizes = [kernel_values(exported_arrays(folder / "model")) for folder in (small, masked)]
+    assert sizes[0] < 0.3 * sizes[1]
+    assert (small / "infer_cfg.yml").exists()
+    image = np.random.default_rng(0).uniform(size=(2, 3, 64, 64)).astype("float32")
+    feed = {"image": image, "scale_factor": np.ones((2, 2), "float32")}
+    assert_same(*([np.sort(own, axis=0) for own in served(f, feed)] for f in (small, masked)))
 
 
 @pytest.mark.parametrize("schedule", [None, {"type": "SRSTE", "until": "50%"}])

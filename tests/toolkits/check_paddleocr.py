@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 import paddle
 import pytest
+from channel_helpers import assert_shrinks
 from helpers import momentum, sparse_layers_in
 from paddleocr import PaddleOCR
 from program_helpers import assert_same, called, served
@@ -53,6 +54,19 @@ def test_a_model_matches_the_predictor_and_goes_on_to_a_fast_program(folder, hei
     for name, each in (("sparse", model), ("fast", sl.accelerate(model, x))):
         sl.export(each, tmp_path / name / "inference", pdmodel=True)
         assert_same(served(tmp_path / name, {"x": x}), called(model, [x]), 1e-3)
+
+
+@pytest.mark.parametrize(("folder", "height"), [(DET, 64), (REC, 48), (CLS, 48)])
+def test_a_model_loses_channels_for_every_runtime(folder, height, tmp_path):
+    calls = [[random_lines(2, height, 192)], [random_lines(1, height, 320)]]
+    model = sl.sparsify(
+        sl.load_program(folder), sl.Channels(0.25), data=[random_lines(8, height, 192)]
+    )
+
+    small = assert_shrinks(model, None, calls, tmp_path, at_most=0.8, onnx=True)
+
+    sl.export(small, tmp_path / "old" / "inference", pdmodel=True)
+    assert_same(served(tmp_path / "old", {"x": calls[1][0]}), called(model, calls[1]))
 
 
 @pytest.mark.parametrize("flags", [[], ["--accelerate", "int8"]])

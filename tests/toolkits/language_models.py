@@ -7,6 +7,7 @@ import re
 import numpy as np
 import paddle
 import pytest
+from paddle.static import InputSpec
 from safetensors.numpy import load_file
 from toolkit_helpers import GRADUAL, Stopped, assert_sparsity, is_two_of_four, new_process
 
@@ -125,6 +126,21 @@ class TrainerTests:
         reopened = self.reopened(tmp_path / "final")
         for resumed, straight in zip(projections(reopened), projections(whole.model)):
             np.testing.assert_allclose(resumed, straight, atol=1e-5)
+
+    def test_heads_and_neurons_go_under_a_schedule_that_resumes(self, tmp_path):
+        config = {**GRADUAL, "pattern": "50% channels"}
+        with pytest.raises(Stopped):
+            self.trained(tmp_path, config, stop_at=5)
+
+        trainer, _ = self.trained(tmp_path, config, resume=tmp_path / "checkpoint-4")
+
+        ids = paddle.to_tensor([[3, 1, 4, 1, 5, 9, 2]])
+        trainer.model.eval()
+        small = sl.shrink(trainer.model, {"input_ids": InputSpec([None, None], "int64")})
+        sizes = [sum(w.size for w in projections(each)) for each in (small, trainer.model)]
+        assert 2 * sizes[0] == sizes[1]
+        actual, expected = (paddle.utils.flatten(each(ids))[0] for each in (small, trainer.model))
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
 
     def test_a_model_that_is_saved_during_srste_is_the_sparse_one(self, tmp_path):
         model = self.llama()

@@ -5,6 +5,7 @@ import paddle
 import pytest
 
 GRADUAL = {"pattern": "80%", "schedule": {"type": "Gradual", "begin": 0, "end": "75%", "every": 1}}
+CHANNELS = {**GRADUAL, "pattern": {"type": "Channels", "sparsity": "50%", "multiple": 2}}
 # Every warning of the library fails a test that does not expect it.
 STRICT = pytest.mark.filterwarnings("error::sparse_layers.SparsityWarning")
 
@@ -41,3 +42,7 @@ def is_two_of_four(weight, axis):
     inputs = np.moveaxis(weight != 0, axis, -1)
     padded = np.pad(inputs, [(0, 0)] * (inputs.ndim - 1) + [(0, -inputs.shape[-1] % 4)])
     return bool(inputs.any()) and padded.reshape(-1, 4).sum(1).max() <= 2
+
+
+def kernel_values(arrays):
+    return sum(array.size for array in arrays if array.ndim == 4)
