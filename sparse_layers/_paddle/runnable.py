@@ -1,4 +1,4 @@
-"""Reading a saved program without control flow as operators that can run, in either IR.
+"""Reading a saved program without loops as operators that can run, in either IR.
 
 Each value is written once, and an operator's outputs are its main one and the others that are used.
 """
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from . import old_ir, saved
+from .branches import Branch, branching
 from .operators import (
     OLD_IR_MAIN_OUTPUTS,
     Operator,
@@ -27,6 +28,7 @@ from .routines import LIST_PARTS, constant_settings, core, has_function, plain, 
 
 # The operators that only connect others, by their names in `Operator.kind`.
 _WIRING = {"feed", "fetch", "data", "parameter", "combine", "shadow_output", "slice", "split"}
+_BRANCHING = {"if", "yield"}
 # Named as if in place, but they leave their first input as it is.
 _HARMLESS = ("batch_norm", "share_data")
 
@@ -41,7 +43,7 @@ def unknown_kinds(path: Path) -> set[str]:
     if path.suffix != saved.PIR:
         blocks = saved.proto.ProgramDesc.FromString(path.read_bytes()).blocks
         return {op.type for block in blocks for op in block.ops} - set(core.get_all_op_names())
-    kinds = {operator.kind for operator in saved.read_operators(path)} - _WIRING
+    kinds = {operator.kind for operator in saved.read_operators(path)} - _WIRING - _BRANCHING
     return {kind for kind in kinds if not (has_function(kind) or hasattr(core.pir.ops, kind))}
 
 
@@ -102,7 +104,11 @@ def _wanted_outputs(op: Any, is_read: list[bool]) -> list[int]:
 def _from_pir(path: Path) -> Iterator[Operator]:
     program = pir.Program()
     core.deserialize_pir_program(str(path), program)
-    overwritten: dict[Hashable, Hashable] = {}
+    yield from _from_pir_block(program.global_block(), {})
+
+
+def _from_pir_block(block: Any, overwritten: dict[Hashable, Hashable]) -> Iterator[Operator]:
+    """Yield a block's operators. `overwritten` leads from each changed value to its successor."""
 
     def value(live: Any) -> Value:
         key = live.name if live.get_defining_op().name() == "pd_op.feed" else key_of(live)
@@ -110,13 +116,18 @@ def _from_pir(path: Path) -> Iterator[Operator]:
             key = overwritten[key]
         return Value(key, value_of(live).shape)
 
-    for op in program.global_block().ops:
+    for op in block.ops:
         found = from_live_pir(op)
         if found.kind in ("parameter", "data", "feed"):
             yield _source(op)
         elif found.kind in ("fetch", "shadow_output"):
             column = {name: found.attributes[name] for name in {"col"} & found.attributes.keys()}
             yield declaration("fetch", value(op.operand_source(0)), **column)
+        elif found.kind == "yield":
+            yield Operator("yield", {"x": list(map(value, op.operands_source()))}, [], {})
+        elif found.kind == "if":
+            sides = [_branch(each, overwritten) for each in op.blocks()]
+            yield branching(value(op.operand_source(0)), sides, list(map(value, op.results())))
         elif op.name() not in ("builtin.combine", *LIST_PARTS):
             yield _runnable(found, value)
             if found.overwrites and found.kind not in _HARMLESS:
@@ -124,6 +135,16 @@ def _from_pir(path: Path) -> Iterator[Operator]:
                 if _is_stored(target.get_defining_op()):
                     yield declaration("parameter", Value(key_of(target)), is_changed=True)
                 overwritten[value(target).key] = found.outputs[0].key
+
+
+def _branch(block: Any, overwritten: dict[Hashable, Hashable]) -> Branch:
+    """Return one side of an `if`, or raise NotImplementedError if it changes an outer value."""
+    changed = dict(overwritten)
+    operators = list(_from_pir_block(block, changed))
+    own = {value.key for op in operators if op.kind != "parameter" for value in op.outputs}
+    if changed.keys() - overwritten.keys() - own:
+        raise NotImplementedError("its control flow changes a tensor in place")
+    return Branch(operators, [v for op in operators if op.kind == "yield" for v in op.operands()])
 
 
 def _is_stored(op: Any) -> bool:

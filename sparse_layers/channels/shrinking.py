@@ -46,7 +46,7 @@ def shrink(model: nn.Layer, input_spec: InputSpecs = None, *, example: Any = Non
     zeros, so the model needs no masks. It is checked against the model, which is not changed.
 
     Args:
-        model: A model that `export` can save as a program without control flow.
+        model: A model that `export` can save as a program that `load_program` opens.
         input_spec: As for `export`; sizes that it leaves open stay open. A model from
             `load_program` needs none.
         example: What the model is called with. Without `input_spec`, every size that no weight

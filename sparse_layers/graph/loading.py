@@ -31,7 +31,7 @@ def load_program(path: files.PathLike) -> LoadedProgram:
     Raises:
         FileNotFoundError: If a file is missing, or the folder holds no model or several.
         ValueError: If a file is damaged or of another kind, the weights are not the program's, or
-            it is quantised, or has control flow or operators that are unsafe or cannot run.
+            it is quantised, or has loops or operators that are unsafe or cannot run.
 
     Example:
         >>> model = sparsify(load_program("rec_infer"), Block(0.5, (1, 4)), data=batches)

@@ -19,7 +19,7 @@ _UNSAFE = re.compile(
     r"|send|recv|send_and_recv|recv_save|\w*barrier|all_(gather|reduce|to_all)|broadcast|comm_init_all"
     r"|reduce(_scatter)?|gen_\w+_id|listen_and_serv|(distributed_)?(pull|push)_\w+"
 )
-_CONTROL_FLOW = {"if", "while", "conditional_block", "conditional_block_infer", "recurrent"}
+_CONTROL_FLOW = {"while", "conditional_block", "conditional_block_infer", "recurrent"}
 _QUANTISING = re.compile(r"quant(?!ile)|weight_only|int8|fp8|moving_average_abs_max")
 _OURS = "sparse_layers_"
 
@@ -48,7 +48,9 @@ def check_operators(file: Path, graph: Graph) -> None:
             "float model that it was made from, which compress and accelerate can put in int8"
         )
     if branches := kinds & _CONTROL_FLOW:
-        raise refusal(file, branches, "are control flow, which load_program does not support")
+        raise refusal(
+            file, branches, "are control flow, of which only the if of a .json file is supported"
+        )
     if unknown := runnable.unknown_kinds(file):
         raise refusal(file, unknown, "are custom, or from another release of Paddle")
 

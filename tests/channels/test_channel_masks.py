@@ -286,10 +286,10 @@ def test_channels_that_are_mixed_or_meet_an_unknown_operator_stay_whole(step, re
         sl.sparsify(Through(step), sl.Channels(0.5), example=noise(2, 4))
 
 
-class Branching(Through):
+class Looping(Through):
     def forward(self, x):
         x = self.first(x)
-        if x.mean() > 0:
+        while x.abs().sum() < 100:
             x = x * 2
         return self.last(x)
 
@@ -300,7 +300,7 @@ class Branching(Through):
         (Through(F.relu), {}, "pass example="),
         (Through(F.relu), {"example": noise(2, 5)}, r"the model failed on float32\[2, 5\]"),
         (Through(F.relu), {"data": [noise(9, 4)], "method": "wanda"}, "leave method out"),
-        (Branching(None), {"example": noise(2, 4)}, "exports as a plain program.*control flow"),
+        (Looping(None), {"example": noise(2, 4)}, "exports as a plain program.*control flow"),
     ],
 )
 def test_what_cannot_be_traced_or_served_is_refused(model, arguments, message):

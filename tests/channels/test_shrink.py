@@ -121,20 +121,20 @@ def test_export_keeps_the_full_size_if_asked_or_if_no_channel_is_dead(tmp_path):
         assert shapes(sl.load_program(tmp_path / name)) == shapes(model)
 
 
-class Branching(nn.Layer):
+class Looping(nn.Layer):
     def __init__(self):
         super().__init__()
         self.first, self.last = nn.Linear(4, 16), nn.Linear(16, 3)
 
     def forward(self, x):
         x = self.first(x)
-        if x.mean() > 0:
+        while x.abs().sum() < 100:
             x = x * 2
         return self.last(x)
 
 
 def test_a_model_with_zeros_that_cannot_shrink_is_still_exported(tmp_path):
-    zero((model := Branching()).last.weight, DEAD)
+    zero((model := Looping()).last.weight, DEAD)
 
     with pytest.warns(sl.SparsityWarning, match="keeps its full size.*control flow"):
         sl.export(model, tmp_path / "net", [InputSpec([None, 4], name="x")])

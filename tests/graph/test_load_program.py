@@ -165,9 +165,32 @@ class Branching(MLP):
         return paddle.static.nn.cond(x.mean() > 0, lambda: self.body(x), lambda: -self.body(x))
 
 
-def test_control_flow_is_refused_by_name(tmp_path):
-    with pytest.raises(ValueError, match=r"control flow.*: (if|conditional_block)$"):
-        sl.load_program(exported(Branching(), ROWS, tmp_path))
+class Looping(MLP):
+    def forward(self, x):
+        while x.sum() < 100:
+            x = x.abs() * 2
+        return self.body(x)
+
+
+def test_a_loop_is_refused_by_name(tmp_path):
+    with pytest.raises(ValueError, match=r"control flow.*: while$"):
+        sl.load_program(exported(Looping(), ROWS, tmp_path))
+
+
+def test_an_if_takes_either_branch_or_in_the_old_ir_is_refused(tmp_path):
+    source = exported(model := Branching(), ROWS, tmp_path / "source")
+    if SUFFIX == ".pdmodel":
+        with pytest.raises(ValueError, match=r"control flow.*: conditional_block$"):
+            sl.load_program(source)
+        return
+
+    sl.export(loaded := sl.load_program(source), tmp_path / "again" / "net")
+
+    for sign in (1, -1):
+        x = np.full((2, 8), sign, "float32")
+        expected = sign * (x @ model.body.weight.numpy() + model.body.bias.numpy())
+        assert_same(called(loaded, [x]), [expected])
+        assert_same(served(tmp_path / "again", {loaded.inputs[0].name: x}), [expected])
 
 
 def edited_pdmodel(folder, kind, **attributes):

@@ -140,6 +140,18 @@ def calibrated():
     return found | {"all": [values(parameter) for parameter in model.parameters()]}
 
 
+def channels(with_data):
+    layers = nn.Conv2D(4, 32, 1), nn.BatchNorm2D(32), nn.ReLU(), nn.Conv2D(32, 4, 1)
+    model, x = wrapped_model(nn.Sequential(*layers)), paddle.randn([4, 4, 4, 16])
+    optimizer = sl.decorate(paddle.optimizer.Momentum(0.1, parameters=model.parameters()))
+    how = {"data": [x]} if with_data else {"schedule": sl.Gradual(begin=0, end=3, every=1)}
+    sl.sparsify(model, sl.Channels(0.5), example=x, **how)
+    train(model, sl.decorate(wrapped_optimizer(optimizer)), steps=4)
+    return outcome(model) | {
+        "shapes": [own.shape for own in sl.shrink(model, example=x).parameters()]
+    }
+
+
 def local_expert():
     model = nn.Sequential(sl.SparseLinear(8, 8), sl.SparseLinear(8, 8))
     model[1].weight.no_sync = True
@@ -222,6 +234,7 @@ else:
     cases = product(PRUNERS, ["before", "after", "after, unwrapped"], ["inside", "outside"])
     scenarios |= {case: partial(trained, *case) for case in cases}
     scenarios |= {"resumed": resumed, "calibrated": calibrated, "saved": saved_before_wrapping}
+    scenarios |= {("channels", flag): partial(channels, flag) for flag in (False, True)}
     schedules = [sl.Gradual(begin=0, end=3, every=1), sl.SRSTE(until=4), sl.RigL(until=5, every=2)]
     scenarios |= {type(schedule).__name__: partial(scheduled, schedule) for schedule in schedules}
 # Paddle 2.6's DataParallel fails on any `no_sync` weight.

@@ -104,6 +104,18 @@ def test_replicas_agree_after_calibration(ranks):
 
 
 @modes("plain", "dp")
+@pytest.mark.parametrize("with_data", [False, True])
+def test_replicas_prune_the_same_channels(ranks, with_data):
+    first, second = ranks(("channels", with_data))
+
+    assert (first["ok"], second["ok"]) == (True, True)
+    assert (
+        same(first["masks"], second["masks"]) == same(first["weights"], second["weights"]) == [True]
+    )
+    assert first["shapes"] == second["shapes"] == [[16, 4, 1, 1], [16], [4, 16, 1, 1], [4]]
+
+
+@modes("plain", "dp")
 @pytest.mark.parametrize(
     ("schedule", "step"), [("Gradual", 3), ("SRSTE", 4), ("RigL", 4), ("saved", 4)]
 )
