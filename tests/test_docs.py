@@ -145,3 +145,7 @@ def test_the_fashion_examples_read_idx_files_and_serve(tmp_path):
     printed = run_python(ROOT / "examples" / "ship.py", "--data", ".", cwd=tmp_path)
     sizes = dict(re.findall(r"^(dense|sparse) +[\d.]+% +(\d+) kB", printed, re.MULTILINE))
     assert int(sizes["sparse"]) < 0.15 * int(sizes["dense"])
+    printed = run_python(ROOT / "examples" / "channels.py", "--data", ".", cwd=tmp_path)
+    size, change = re.findall(r"onnx: (\d+) kB, .* within (\S+) of", printed)[0]
+    assert int(size) < 0.45 * int(sizes["dense"])
+    assert float(change) <= 1e-4
