@@ -27,8 +27,8 @@ def share_left(model: nn.Layer, image: np.ndarray) -> float:
 
 def pruned(allocation: str, data: list | None, image: np.ndarray) -> tuple[nn.Layer, float]:
     """Raise the sparsity until enough multiply-adds are gone, and return it with the model."""
-    # Data does not change the sizes of a uniform allocation.
-    sparsity = pruned(allocation, None, image)[1] if data and allocation == "uniform" else 0.14
+    # Each multiply-add has an input and an output channel, so about half the share is enough.
+    sparsity = pruned(allocation, None, image)[1] if data else 0.14
     while True:
         pattern = sl.Channels(sparsity, allocation=allocation)
         model = sl.sparsify(pretrained(), pattern, data=data, example=image)

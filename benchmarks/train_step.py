@@ -48,6 +48,9 @@ def main() -> None:
         compare(label, sparse, dense, rounds)
     srste = timed_steps(model, x, 1, {"schedule": sl.SRSTE(until=10**6)})
     compare("ResNet-18, SRSTE", srste, dense, rounds)
+    channels = timed_steps(model, x, 1, {"pattern": sl.Channels(0.5), "example": x})
+    compare("ResNet-18, Channels", channels, dense, rounds)
+    compare("ResNet-18, Channels over 2:4", channels, sparse, rounds)
     # Between prunings, and with one: `Gradual(every=100)` costs 0.99 and 0.01 of these.
     for label, every in (("between prunings", 10**5), ("with a pruning", 1)):
         schedule = sl.Gradual(begin=0, end=10**6 if every > 1 else 2 * rounds, every=every)

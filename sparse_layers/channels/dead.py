@@ -12,17 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from paddle import Tensor
 
-from .._paddle.operators import Operator, Value
+from .._paddle.operators import Operator
 from .._utils.arrays import Array
 from .._utils.tensors import nonzero, to_array
-from ..graph.meanings import Family, family_of, main_input
+from ..graph.meanings import Family, family_of, main_input, multiplied_by
 from ..patterns import NM, Block
 from ..patterns.detection import pattern_satisfied
 from ..patterns.layout import Layout
 from .rules import Use
 from .units import Reader, Units
 
-_PRODUCTS = (Family.PRODUCT, Family.CONVOLUTION, Family.LOOKUP)
 _SIZED = (Family.RESHAPE, Family.REPEAT, Family.SLICE, Family.SPLIT)  # whose other inputs are sizes
 
 
@@ -82,11 +81,10 @@ class _ConstantChannels:
         self._fixed: dict[Hashable, set[int]] = {}
         self._zero: dict[Hashable, set[int]] = {}
         self.levels: dict[Hashable, Array] = {}
-        writers = {value.key: op for op in units.ties for value in op.outputs}
         for key, tensor in units.probe.run():
-            if key in writers and len(axes := units.axes_of(key)) == 1:
+            if key in units.writers and len(axes := units.axes_of(key)) == 1:
                 ((axis, own),) = axes.items()
-                if fixed := self._fixed_in(writers[key], key, set(own[own >= 0].tolist())):
+                if fixed := self._fixed_in(units.writers[key], key, set(own[own >= 0].tolist())):
                     rows = np.moveaxis(to_array(tensor), axis, 0).reshape(len(own), -1)
                     is_level = np.isin(own, list(fixed)) & _is_uniform(rows)
                     level = np.where(is_level, rows[:, :1].sum(axis=1), np.nan)
@@ -113,10 +111,7 @@ class _ConstantChannels:
 
     def _zeros_of_factors(self, op: Operator, key: Hashable) -> Iterator[set[int]]:
         """Yield the units that are zero in each value that an operator multiplies by."""
-        factors: list[Value] = op.inputs.get("scale", []) if op.kind.endswith("_norm") else []
-        if op.kind == "multiply" or family_of(op) in _PRODUCTS:
-            factors = [value for slot, own in op.inputs.items() if slot != "bias" for value in own]
-        keys = {value.key for value in factors}
+        keys = {value.key for value in multiplied_by(op)}
         for tie in self._units.ties[op]:
             is_result = any(value.key == key for value, _ in tie.axes)
             for value, axis in tie.axes if is_result else ():

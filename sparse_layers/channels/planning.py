@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from paddle import Tensor, nn
 
-from .._paddle.operators import Operator, Value
+from .._paddle.operators import Value
 from .._utils.arrays import Array
 from ..graph.meanings import Family, family_of, main_input
 from ..model.copies import unwrapped
 from ..model.plan import Plan, nothing_to_prune
 from ..model.weights import Weight
 from ..patterns import Channels, Pattern
-from ..patterns.channel_groups import ChannelGroup, InputChannels, Scale
+from ..patterns.channel_groups import ChannelGroup, InputChannels
 from ..tracing.examples import trace_example
-from .rules import Use
+from .scales import scales_before
 from .sizes import multiply_adds_of
 from .units import Reader, Units
 
 _RELABELLINGS = (Family.COPY, Family.CAST, Family.TRANSPOSE)
-_GATES = ("sigmoid", "hardsigmoid", "softmax")  # whose results say nothing of a channel's size
-_WEIGHTED = (Family.PRODUCT, Family.CONVOLUTION, Family.LOOKUP)
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,6 @@ class _Planner:
     def __init__(self, model: nn.Layer, plan: Plan, units: Units) -> None:
         self.plan, self.units, self._state = plan, units, model.state_dict(use_hook=False)
         self._weights = {id(weight.tensor): weight for weight in (*plan.weights(), *plan.dense)}
-        self._writers = {value.key: op for op in units.ties for value in op.outputs}
         # Equal uniform patterns act as one, whichever keys of a mapping gave them.
         self._rules: dict[Weight, tuple[Channels, int]] = {
             weight: (pattern, index if pattern.allocation == "global" else -1)
@@ -158,51 +155,8 @@ class _Planner:
             columns[groups[index]] = by_unit.reshape(groups[index].size, -1)
         if not columns:
             return f"its inputs stay whole: {self._obstacles[touched[0]]}"
-        paths = self._paths_to(reader.x, units) if with_scales else ()
+        paths = scales_before(self.units, reader, self._tensor_of) if with_scales else ()
         return InputChannels(len(units), columns, list(paths))
-
-    def _paths_to(self, x: Value, units: Array) -> Iterator[list[Scale]]:
-        """Yield the scales along each path to `x`, back to the nearest norm or producing weight."""
-        pending, seen = [(x, list[Scale]())], {x.key}
-        wanted = set(units[units >= 0].tolist())
-        while pending:
-            value, path = pending.pop()
-            op = self._writers.get(value.key)
-            own = self.units.axes_of(value.key).values()
-            if op is None or op.kind in _GATES or all(wanted.isdisjoint(u.tolist()) for u in own):
-                continue
-            path = [*path, *self._scales_in(op, units)]
-            is_source = op.kind.endswith("_norm") or family_of(op) is Family.LOOKUP
-            if is_source or any(reader.op is op for reader in self.units.readers):
-                yield from [path] if path else []
-                continue
-            pending += [(each, path) for each in op.operands() if each.key not in seen]
-            seen.update(each.key for each in op.operands())
-
-    def _scales_in(self, op: Operator, units: Array) -> Iterator[Scale]:
-        """Yield the stored tensors by which an operator multiplies these units."""
-        if op.kind.endswith("_norm"):
-            factors = op.inputs.get("scale", [])
-        elif op.kind == "multiply" or family_of(op) in _WEIGHTED:
-            factors = [v for slot, own in op.inputs.items() if slot != "bias" for v in own]
-        else:
-            return
-        summed = [
-            (v.key, a % len(v.shape))
-            for t in self.units.ties[op]
-            if t.use is Use.SUMMED
-            for v, a in t.axes
-        ]
-        for value in factors:
-            if (tensor := self._tensor_of(value.key)) is None:
-                continue
-            for axis, own in self.units.axes_of(value.key).items():
-                stored_axes = [i for i, size in enumerate(tensor.shape) if size == len(own)]
-                if (value.key, axis) not in summed and stored_axes:
-                    places = np.full(self.units.count + 1, -1)
-                    places[own[own >= 0]] = np.flatnonzero(own >= 0)
-                    stored_axis = axis if axis in stored_axes else stored_axes[0]
-                    yield Scale(tensor, stored_axis, places[units])
 
     def _costs(self) -> Array:
         """Return the multiply-adds that each unit takes part in."""

@@ -49,12 +49,14 @@ class Units:
 
     Attributes:
         ties: Those of each operator that depends on the input. The operators have real shapes.
+        writers: The one among those that computes each value.
         readers: The products of a computed value and a constant.
     """
 
     def __init__(self, probe: Probe) -> None:
         self.probe, self._sets = probe, DisjointSets[Axis]()
         self.ties = {op: _cutting_ties(op) for op in probe.operators.values()}
+        self.writers = {value.key: op for op in self.ties for value in op.outputs}
         self.readers: list[Reader] = []
         for ties in self.ties.values():
             for tie in (tie for tie in ties if tie.labels is None):

@@ -162,6 +162,19 @@ def factors_of(product: Operator) -> list[tuple[str, bool]]:
     return [(slot, bool(product.attributes.get(f"transpose_{slot}"))) for slot in slots]
 
 
+def multiplied_by(op: Operator) -> list[Value]:
+    """Return the operands that an operator's result is proportional to, but for a bias."""
+    if op.kind.endswith("_norm"):
+        return op.inputs.get("scale", [])
+    if op.kind == "multiply" or family_of(op) in (
+        Family.PRODUCT,
+        Family.CONVOLUTION,
+        Family.LOOKUP,
+    ):
+        return [value for slot, own in op.inputs.items() if slot != "bias" for value in own]
+    return []
+
+
 def flattened_from(product: Operator) -> int | None:
     """Return the axis from which a product merges the axes of its input, if it merges any."""
     leading = product.attributes.get("x_num_col_dims", product.attributes.get("in_num_col_dims"))

@@ -86,7 +86,7 @@ class Channels(Pattern):
         for layout, inputs, source in zip(layouts, readers, scores):
             matrices = layout.to_matrices(source())
             squares = (matrices - matrices.min().clip(max=0)).square().sum(axis=[0, 1])
-            energies = squares.numpy().astype(np.float64) * inputs.variances()
+            energies = squares.numpy().astype(np.float64) * inputs.mean_squares()
             for group, columns in inputs.columns.items():
                 own = energies[columns].sum(axis=1) / (energies.sum() or 1)
                 shares[group] = shares.get(group, 0) + own

@@ -65,11 +65,13 @@ def mlp(*widths):
     return nn.Sequential(*[s for pair in pairs for s in (nn.Linear(*pair), nn.ReLU())][:-1])
 
 
-def test_channels_are_ranked_by_their_readers_columns_times_their_norms_scale():
+def test_channels_are_ranked_by_their_readers_columns_times_what_their_norm_gives():
     model = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1D(16), nn.ReLU(), nn.Linear(16, 3))
-    scale = np.random.default_rng(0).uniform(0.01, 1, 16).astype("float32")
-    model[1].weight.set_value(scale)
-    importance = np.linalg.norm(values(model[3].weight), axis=1) * scale
+    generator = np.random.default_rng(0)
+    scale, shift = generator.uniform(-1, 1, (2, 16)).astype("float32")
+    model[1].set_state_dict({**model[1].state_dict(), "weight": scale, "bias": shift})
+    channels = np.maximum(generator.normal(size=(100_000, 1)) * scale + shift, 0)
+    importance = np.linalg.norm(values(model[3].weight), axis=1) * np.linalg.norm(channels, axis=0)
 
     sl.sparsify(model, sl.Channels(0.5), example=noise(2, 4))
 

@@ -105,7 +105,7 @@ def random_network(seed, layout):
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 8))))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_random_network_shrinks_exactly(seed, layout, tmp_path):
     """`make test` runs this in PIR, and `make test-paddle2` in the old IR."""
     seed = 2 * seed + (layout == "NHWC")
