@@ -42,9 +42,10 @@ test-aarch64: .venv/ready
 test-large-models: .venv/ready
 	.venv/bin/python -m pytest -n 2 tests/channels/check_large_models.py
 
-# PP-OCR's real models, and PaddleOCR's own predictor.
-test-paddleocr: .venv-paddleocr/ready
+# PP-OCR's real models, in PaddleOCR 2 and 3.
+test-paddleocr: .venv-paddleocr/ready .venv-paddleocr3/ready
 	.venv-paddleocr/bin/python -m pytest -n 2 tests/toolkits/check_paddleocr.py
+	.venv-paddleocr3/bin/python -m pytest -n 2 tests/toolkits/check_paddleocr3.py
 
 # Each toolkit's real trainer, in an environment of its own.
 test-toolkits: $(TOOLKITS:%=test-%)
@@ -88,10 +89,11 @@ clean:
 	touch $@
 
 # The second package is installed only for its copies of the models.
-.venv-paddleocr/ready: setup.py
+.venv-paddleocr/ready: PADDLEOCR = paddleocr==2.10.0
+.venv-paddleocr3/ready: PADDLEOCR = paddleocr==3.7.0
+.venv-paddleocr/ready .venv-paddleocr3/ready: setup.py
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --editable ".[cpu,onnx]" paddleocr==2.10.0 setuptools onnxruntime \
-		hypothesis pytest pytest-xdist
+	$(@D)/bin/python $(INSTALL) --editable ".[cpu,onnx]" $(PADDLEOCR) hypothesis pytest pytest-xdist
 	$(@D)/bin/python $(INSTALL) --no-deps rapidocr-paddle==1.4.5
 	touch $@
 

@@ -25,7 +25,8 @@ setup(
         # That is 2.6.2 unless Paddle's own index is used, and its `fleet.init` fails on protobuf 7.
         "gpu": ["paddlepaddle-gpu>=2.6.2", "setuptools", "protobuf<7"],
         "safetensors": ["safetensors>=0.4"],
-        "onnx": ["onnx", "paddle2onnx"],
+        "onnx": ["onnx", "onnxruntime", "paddle2onnx"],
+        "pictures": ["opencv-python-headless", "pyyaml"],
         "plot": ["matplotlib>=3.6"],
         "examples": [
             "huggingface_hub",
@@ -45,6 +46,7 @@ setup(
         "test": [
             "hypothesis",
             "onnxruntime",
+            "opencv-python-headless",
             "polygraphy",
             "pytest",
             "pytest-xdist",

@@ -110,8 +110,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of stsa.binary.train, .dev and .test")
     parser.add_argument("--max-drop", type=float, default=0.01, help="in accuracy")
-    parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--out", default="out/distilbert", help="a prefix for the fast program")
+    parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("--out", default="out/distilbert", help="a prefix, or a name.onnx")
     options = parser.parse_args()
     paddle.set_grad_enabled(False)
     data, test = unlabelled(options.data), test_set(options.data)
@@ -120,6 +120,7 @@ def main() -> None:
         pretrained(),
         data,
         max_drop=options.max_drop,
+        portable=options.out.endswith(".onnx") and "onnx",
         minutes=options.minutes,
         example=one_long_input(data),
     )

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from helpers import MLP, ROOT, batch, run_python, values
 from paddle.static import InputSpec
-from program_helpers import exported, served
+from program_helpers import exported
 
 import sparse_layers as sl
 from sparse_layers.cli import main
+from sparse_layers.deploy.serving import opened
 
 READMES = ["README.md", "README.zh-CN.md"]
 MANUAL = [f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md"))]
@@ -93,11 +94,11 @@ def test_a_pages_compress_command_runs_on_a_stand_in(command, tmp_path, monkeypa
     for data in map(Path, re.findall(r"--data (\S+)", command)):
         file = data if data.suffix else data / "first.npy"
         file.parent.mkdir(exist_ok=True)
-        np.save(file, x)
+        (np.savez if file.suffix == ".npz" else np.save)(file, x)
 
     assert main(arguments) == 0
 
-    new, old = (served(folder, {"x": x})[0].argmax(1) for folder in (target, source))
+    new, old = (opened(Path(path))(x).numpy().argmax(1) for path in (target, source))
     assert np.mean(new == old) > 0.7
 
 

@@ -40,7 +40,7 @@ class _Branches:
 
 def branching(condition: Value, sides: Sequence[Branch], outputs: list[Value]) -> Operator:
     """Return the operator that gives the first side's results if `condition` holds."""
-    sides, outer = list(map(_pruned, sides)), {}
+    sides, outer = list(map(_pruned, sides)), dict[Hashable, Value]()
     for side in sides:
         own = {value.key for op in side.operators for value in op.outputs}
         read = [*(value for op in side.operators for value in op.operands()), *side.results]

@@ -1,4 +1,4 @@
-"""Reducing the CPU time and memory held by idle threads that have run Paddle's CPU libraries."""
+"""The speed, threads and memory of the CPU libraries that Paddle bundles."""
 
 from __future__ import annotations
 
@@ -6,10 +6,43 @@ import ctypes
 import functools
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import paddle
+
+_MKL, _PROCESSOR_VARIABLE = "libmklml_intel.so", "MKL_DEBUG_CPU_TYPE"
+
+
+def choose_fast_products() -> None:
+    """On an AMD processor, make MKL take its AVX kernels, which are three to five times as fast.
+
+    MKL chooses once, at the process's first product. The environment is left as it was, so that a
+    child process times a predictor as the user's own would run.
+    """
+    if sys.platform != "linux" or _PROCESSOR_VARIABLE in os.environ:
+        return
+    words = set(Path("/proc/cpuinfo").read_text().split())
+    if {"AuthenticAMD", "avx2", "fma"} <= words:
+        os.environ[_PROCESSOR_VARIABLE] = "7" if "avx512bw" in words else "5"
+        try:
+            square = paddle.to_tensor([[1.0] * 8] * 8, "float32", paddle.CPUPlace())
+            paddle.matmul(square, square)
+        finally:
+            del os.environ[_PROCESSOR_VARIABLE]
+
+
+@contextmanager
+def using(count: int) -> Iterator[None]:
+    """Inside the block, this thread's matrix products run on `count` threads."""
+    set_threads = _find_c_function(_MKL, "MKL_Set_Num_Threads_Local") or (lambda count: 0)
+    before = set_threads(count)
+    try:
+        yield
+    finally:
+        set_threads(before)
 
 
 def rest_when_idle() -> None:
@@ -22,7 +55,7 @@ def release_memory() -> None:
 
     Both are kept per thread, so other threads would not reuse them.
     """
-    _call_if_available("libmklml_intel.so", "MKL_Free_Buffers")
+    _call_if_available(_MKL, "MKL_Free_Buffers")
     _call_if_available(None, "malloc_trim", 0)
 
 

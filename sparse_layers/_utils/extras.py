@@ -6,7 +6,12 @@ import importlib
 from importlib.util import find_spec
 from typing import Any
 
-_PACKAGES = {"onnx": "onnx paddle2onnx", "plot": "matplotlib", "safetensors": "safetensors"}
+_PACKAGES = {
+    "onnx": "onnx onnxruntime paddle2onnx",
+    "pictures": "opencv-python-headless pyyaml",
+    "plot": "matplotlib",
+    "safetensors": "safetensors",
+}
 
 
 def require(package: str, extra: str) -> None:

@@ -24,7 +24,7 @@ from ..patterns.channel_groups import ChannelGroup, InputChannels
 from ..patterns.channels import Channels, KeptInputs, Ranking
 from ..patterns.dense import Dense
 from .fisher import measure_fishers
-from .statistics import collect_statistics
+from .statistics import Statistics, collect_statistics
 
 _MEASURED = (0.4, 0.7)  # the shares of a group that are pruned to measure its effect
 _FEWEST_SAMPLES, _FEWEST_VALUES = 32, 4096  # of the inputs that it is measured on
@@ -46,15 +46,11 @@ class GroupCosts:
         self,
         model: nn.Layer,
         inputs: Mapping[Weight, InputChannels],
-        batches: Sequence[Batch],
-        with_fisher: bool,
+        statistics: Mapping[Weight, Statistics],
         clock: Clock,
     ) -> None:
         self._model, self._inputs, self._clock = model, inputs, clock
-        fishers = measure_fishers(model, inputs, batches, clock.tick) if with_fisher else {}
-        self._statistics, self.reasons = collect_statistics(
-            model, list(inputs), fishers, batches, clock
-        )
+        self._statistics = {weight: own for weight, own in statistics.items() if weight in inputs}
         self.readers: dict[ChannelGroup, list[Weight]] = defaultdict(list)
         for weight, own in inputs.items():
             for group in own.columns:
@@ -67,7 +63,7 @@ class GroupCosts:
         for count in {
             min(max(1, round(share * group.size)), group.size - 1) for share in _MEASURED
         }:
-            kept = {group: ~np.isin(np.arange(group.size), ranking.order[:count])}
+            kept = {group: ranking.flags(group.size - count)}
             changes = []
             for weight in self.readers[group]:
                 own = self._statistics[weight]
@@ -127,7 +123,9 @@ def choose_channels(
     inputs = plan.channels()
     with inference_copy(model) as copy, _paddle.without_tf32(), closing(Clock("sparsify")) as clock:
         copied = dict(zip(matching_weights(copy, model, inputs), inputs.values()))
-        costs = GroupCosts(copy, copied, batches, with_fisher, clock)
+        fishers = measure_fishers(copy, copied, batches, clock.tick) if with_fisher else {}
+        statistics, _ = collect_statistics(copy, list(copied), fishers, batches, clock)
+        costs = GroupCosts(copy, copied, statistics, clock)
         for pattern, weights in plan.groups:
             if not isinstance(pattern, Channels):
                 continue

@@ -20,7 +20,7 @@ from .._utils.warnings import warn
 from ..data.batches import Batch, first_samples, shuffled
 from ..evaluation.divergence import Divergence
 from ..evaluation.running import call, outputs_of
-from ..methods.problem import Fisher, damped, eigen
+from ..methods.problem import Fisher, damped
 from ..model.backward import BACKWARD_ERRORS, gradients_at, ready_for_backward
 from ..model.interception import intercepting
 from ..model.selectors import selector_for
@@ -148,4 +148,4 @@ def _fisher_of(moment: Tensor) -> Fisher:
     energies = paddle.diagonal(moment, axis1=1, axis2=2).unsqueeze(2)
     moment, scale = moment / energies.mean(), (energies / energies.mean() + _FLOOR).sqrt()
     matrix = damped((1 - _DAMPING) * moment / scale / scale.transpose([0, 2, 1]), _DAMPING)
-    return Fisher(scale, matrix, *eigen(matrix))
+    return Fisher(scale, matrix)

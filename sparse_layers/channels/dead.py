@@ -7,16 +7,18 @@ or gets a constant that can move into that product's bias.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
+import paddle
 from paddle import Tensor
 
 from .._paddle.operators import Operator
 from .._utils.arrays import Array
 from .._utils.tensors import nonzero, to_array
 from ..graph.meanings import Family, family_of, main_input, multiplied_by
-from ..patterns import NM, Block
+from ..patterns import NM, Block, Pattern
 from ..patterns.detection import pattern_satisfied
 from ..patterns.layout import Layout
 from .rules import Use
@@ -159,15 +161,19 @@ def _aligned_runs(units: Units, reader: Reader, is_needed: Array) -> Iterator[Ar
         live = live.compress(_has_values(support, axis), axis)
     if not live.size or live.mean() > 0.9:
         return
-    layout = Layout.convolution(weight.shape, 1, transposed=inputs == 0)
-    pattern = pattern_satisfied(layout.to_matrices(support))
-    sides = (
-        (1, pattern.m)
-        if isinstance(pattern, NM)
-        else pattern.shape
-        if isinstance(pattern, Block)
-        else (1, 1)
-    )
+    pattern, left = _pattern_in(support, inputs), support.numpy()
+    for axis, own in axes.items():
+        left = left.compress(is_needed[own], axis)
+    after = _pattern_in(paddle.to_tensor(left), inputs)
+    sides = pattern.shape if isinstance(pattern, Block) else (1, 1)
+    if isinstance(after, Block) and prod(after.shape) > prod(sides):
+        return  # its blocks were laid out for the shrunk weight, as `compress` does
+    sides = (1, pattern.m) if isinstance(pattern, NM) else sides
     for axis, own in axes.items():
         side = sides[axis == inputs]
         yield np.pad(own, (0, -len(own) % side), "edge").reshape(-1, side)
+
+
+def _pattern_in(support: Tensor, inputs: int) -> Pattern | None:
+    layout = Layout.convolution(support.shape, 1, transposed=inputs == 0)
+    return pattern_satisfied(layout.to_matrices(support))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from paddle import Tensor, nn
@@ -26,6 +26,19 @@ from .units import Reader, Units
 _RELABELLINGS = (Family.COPY, Family.CAST, Family.TRANSPOSE)
 
 
+class Product(NamedTuple):
+    """A weight's multiply-adds, and the unit of each place on those of its axes that have any.
+
+    Attributes:
+        inputs, outputs: Those axes, if the weight is one matrix or an ungrouped kernel.
+    """
+
+    multiply_adds: int
+    axes: list[Array]
+    inputs: Array | None = None
+    outputs: Array | None = None
+
+
 @dataclass(frozen=True)
 class TracedChannels:
     """The graph that a plan was fitted to.
@@ -33,11 +46,13 @@ class TracedChannels:
     Attributes:
         readers: The products that read each planned weight.
         members: The units of each group that the plan prunes.
+        products: The part that each weight has in the graph, be it planned or not.
     """
 
     units: Units
     readers: Mapping[Weight, list[Reader]]
     members: Mapping[ChannelGroup, Array]
+    products: Mapping[Weight, Product]
     example: Any
 
 
@@ -59,9 +74,8 @@ def plan_channels(
         return None
     planner = _Planner(unwrapped(model), plan, Units(trace_example(model, example)))
     members = planner.apply(with_scales)
-    return TracedChannels(
-        planner.units, {w: planner.readers[w] for w in plan.layouts}, members, example
-    )
+    readers = {weight: planner.readers[weight] for weight in plan.layouts}
+    return TracedChannels(planner.units, readers, members, planner.products(), example)
 
 
 class _Planner:
@@ -106,6 +120,18 @@ class _Planner:
         own: list[tuple[Pattern, list[Weight]]] = [(rule[0], ws) for rule, ws in planned.items()]
         self.plan.groups = [*own, *others]
         return {group: self.units.groups[index].units for index, group in groups.items()}
+
+    def products(self) -> dict[Weight, Product]:
+        found = {}
+        for key, work in multiply_adds_of(self.units).items():
+            if weight := self._weights.get(id(self._tensor_of(key))):
+                axes = self.units.axes_of(key)
+                found[weight] = Product(work, list(axes.values()))
+                for reader in (r for r in self.readers[weight] if r.weight.key == key):
+                    inputs = axes.get(reader.weight_axis)
+                    outputs = next((axes[a] for a in axes if a != reader.weight_axis), None)
+                    found[weight] = found[weight]._replace(inputs=inputs, outputs=outputs)
+        return found
 
     def _find_obstacles(self) -> dict[int, str]:
         """Return why each group that must stay whole does so, and note each weight's readers."""

@@ -125,6 +125,7 @@ def _shrunk(
         _check_same_results(units, removal.removed, smaller)
         small = as_layer(smaller)
     small.eval()
+    small.keeps_input_names = is_loaded and unwrapped(model).keeps_input_names
     if example is not None:
         small.return_like(outputs)
     return small, bool(removal.removed.any())

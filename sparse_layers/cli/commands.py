@@ -10,8 +10,9 @@ from contextlib import suppress
 
 import paddle
 
+from .._paddle import threads
 from .._utils.interrupts import Terminated, unwinding_on_signals
-from . import build_kernels, compare, compress, inspect, prune
+from . import build_kernels, compare, compress, inspect, prune, record
 from .console import announce
 
 _FAILED, _BAD_INPUT, _SIGNALLED = 1, 2, 128
@@ -21,10 +22,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit code."""
     parser = argparse.ArgumentParser(prog="sparse-layers")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (compress, prune, compare, inspect, build_kernels):
+    for command in (compress, prune, compare, record, inspect, build_kernels):
         command.add_parser(commands).set_defaults(run=command.run)
     options = parser.parse_args(arguments)
     paddle.set_device("cpu")
+    threads.choose_fast_products()
     try:
         with unwinding_on_signals(then_die=False), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: announce(f"warning: {message}")

@@ -8,8 +8,7 @@ from typing import Any
 from .._utils import files
 from ..data.files import open_data
 from ..deploy.compare import compare
-from ..evaluation.predictors import Predictor
-from ..graph.files import find_program
+from ..deploy.serving import opened
 from .console import add_data, parse_number, show
 
 
@@ -32,8 +31,8 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 def run(options: argparse.Namespace) -> int:
     if (limit := options.max_drop) is not None and not 0 <= limit < 1:
         raise ValueError(f"--max-drop must be below 1, as 0.01 is for one point; got {limit:g}")
-    reference = Predictor(find_program(options.reference))
-    with open_data(options.data, reference.inputs) as data:
+    reference = opened(options.reference)
+    with open_data(options.data, reference.inputs, reference.program) as data:
         batches, example = data.small_batches(), data.example(options.batch_size)
         found = compare(
             reference, options.candidate, batches, metric=options.metric, example=example

@@ -31,7 +31,8 @@ def add_data(parser: argparse.ArgumentParser, required: bool) -> None:
         action="append",
         required=required,
         help="real inputs, preprocessed, with samples along the first axis: a .npy file, a .npz "
-        "with an array for each input by name, or a folder of those; may be repeated",
+        "with an array for each input by name, a file from record, or a folder of those; or a "
+        "folder of pictures, for a model with an inference.yml; may be repeated",
     )
     parser.add_argument(
         "--metric",

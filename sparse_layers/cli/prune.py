@@ -24,7 +24,7 @@ from ..deploy.kernels.building import load_kernels
 from ..deploy.model_folders import OnnxFile, Replacement
 from ..evaluation.drops import Judge
 from ..evaluation.metrics import CENTRED_ERROR, Reference
-from ..evaluation.predictors import Predictor
+from ..evaluation.predictors import Predictor, Served
 from ..graph.graph import Input
 from ..graph.layers.loaded import LoadedProgram
 from ..graph.loading import load_program
@@ -80,7 +80,8 @@ def run(options: argparse.Namespace) -> int:
     announce(f"loading {replacement.program}")
     model = load_program(replacement.program)
     model.eval()
-    with open_data(options.data, model.inputs) if options.data else nullcontext() as data:
+    opened = open_data(options.data, model.inputs, replacement.program)
+    with opened if options.data else nullcontext() as data:
         _prune(model, data, replacement, options)
     return 0
 
@@ -147,15 +148,13 @@ def _judge(metric: str, source: Predictor, batches: Sequence[Batch]) -> Judge:
         raise
 
 
-def _losses(judge: Judge, source: Predictor, written: Predictor, batches: list[Batch]) -> list[str]:
+def _losses(judge: Judge, source: Predictor, written: Served, batches: list[Batch]) -> list[str]:
     """Return lines on what the written model loses, and warn if that is much."""
     drop = judge.drop(written, batches)
     change = Reference(source, mixed(batches)[:4], CENTRED_ERROR).compare(written).loss
     lines = [str(judge), str(drop)]
     if change is not None:
-        lines.append(
-            f"in the predictor, the outputs changed by up to {change:.1%} on held-out samples"
-        )
+        lines.append(f"as served, the outputs changed by up to {change:.1%} on held-out samples")
     if drop.estimate > _LARGE_DROP or (change or 0) > _LARGE_CHANGE:
         warn(
             f"the model loses {drop.estimate:.0%} of {drop.task.unit}, and its outputs changed by "

@@ -10,6 +10,7 @@ from paddle import nn
 from .._utils.files import PathLike
 from .._utils.tables import format_table, html_table, with_prefix
 from ..reporting import plots
+from .parts import Part, rows_of
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,8 @@ class Candidate:
     """One model that `compress` judged.
 
     Attributes:
-        name: "dense", "dense int8", or "trial" and a number, perhaps with ", distilled".
-        sparsity: The share of zeros in the weights that could be pruned.
+        name: "dense", "dense int8", "uniform", or "trial" and a number, perhaps with ", distilled".
+        sparsity: The share of the weights that could be pruned which are zero or cut out.
         score: One minus its estimated drop, or what the metric's function gave.
         holds: Whether it is within `max_drop`. None if it seemed so, but needed no verdict.
         seconds: Its time on the example.
@@ -41,10 +42,12 @@ class Compression:
 
     Attributes:
         fast: The fastest candidate that holds, for `export`. It is the model that was judged.
-        model: The same model before `accelerate`: float32, trainable, and with masks if sparse.
+        model: The same model before `shrink` and `accelerate`: float32, trainable, with masks.
         candidates: Every candidate, from the dense model on.
         best: The entry of `candidates` for `fast`.
         notes: Lines on how the candidates were scored and timed, and on the outcome.
+        parts: What was done to each part of the model.
+        next_step: How to serve `fast`.
     """
 
     fast: nn.Layer
@@ -52,6 +55,8 @@ class Compression:
     candidates: tuple[Candidate, ...]
     best: Candidate
     notes: tuple[str, ...]
+    parts: tuple[Part, ...]
+    next_step: str
 
     def plot(self, path: PathLike) -> None:
         """Draw score against speed to a `.png`, `.svg` or `.pdf` file. Needs the extra `plot`."""
@@ -63,7 +68,7 @@ class Compression:
         for index, each in enumerate(self.candidates):
             point, size = (self._speedup(each), each.score), with_prefix(each.size, "B")
             marker = "*" if each is self.best else "x" if each.holds is False else "o"
-            label = f"{each.name}: {each.sparsity:.0%} zeros, {size}, {self._verdict(each)}"
+            label = f"{each.name}: {each.sparsity:.0%} pruned, {size}, {self._verdict(each)}"
             axes.plot(*point, marker, color=f"C{index}", markersize=10, label=label)
         axes.set(xlabel="speed-up over the dense model", ylabel="score")
         axes.grid(color="#eeeeee")
@@ -89,7 +94,12 @@ class Compression:
         return rows
 
     def __repr__(self) -> str:
-        return "\n".join([format_table(self._rows(), range(1, 7)), *self.notes])
+        tables = (
+            format_table(self._rows(), range(1, 7)),
+            format_table(rows_of(self.parts), range(1, 5)),
+        )
+        return "\n\n".join([*tables, "\n".join([*self.notes, self.next_step])])
 
     def _repr_html_(self) -> str:
-        return html_table(self._rows(), range(1, 7), "; ".join(self.notes))
+        candidates = html_table(self._rows(), range(1, 7), "; ".join(self.notes))
+        return candidates + html_table(rows_of(self.parts), range(1, 5), self.next_step)

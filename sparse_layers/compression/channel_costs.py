@@ -14,6 +14,8 @@ from .. import _paddle
 from .._utils.progress import Clock
 from .._utils.sets import DisjointSets
 from ..calibration.channels import GroupCosts
+from ..calibration.fisher import measure_fishers
+from ..calibration.statistics import collect_statistics
 from ..channels.planning import TracedChannels
 from ..channels.sizes import Preview, preview_of
 from ..data.batches import Batch
@@ -51,10 +53,12 @@ def measure_clusters(
         closing(Clock("sensitivity")) as clock,
     ):
         copied = dict(zip(matching_weights(copy, model, inputs), inputs.values()))
-        costs = GroupCosts(copy, copied, batches, with_fisher, clock)
+        fishers = measure_fishers(copy, copied, batches, clock.tick) if with_fisher else {}
+        statistics, reasons = collect_statistics(copy, list(copied), fishers, batches, clock)
+        costs = GroupCosts(copy, copied, statistics, clock)
         effects = costs.effects(list(costs.rankings), Targets(copy, probes))
     if not effects:
-        raise ValueError(nothing_to_prune(costs.reasons))
+        raise ValueError(nothing_to_prune(reasons))
     joined, members = DisjointSets[ChannelGroup](), defaultdict(list)
     for own in inputs.values():
         joined.join(own.columns)

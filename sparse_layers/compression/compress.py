@@ -12,33 +12,46 @@ from typing import Any
 from paddle import nn
 
 from .. import _paddle
+from .._paddle import threads
 from .._utils import files
-from .._utils.arguments import checked_flag, checked_number
+from .._utils.arguments import as_keyword, checked_flag, checked_number
 from .._utils.copying import deep_copy
+from .._utils.extras import require
 from .._utils.progress import Clock, OutOfTime
 from .._utils.warnings import SparsityWarning, warn
 from ..calibration.output_layers import output_weights
+from ..channels.shrinking import shrunk_for_shipping
 from ..data.batches import read_batches
 from ..data.padding import TokenMask
+from ..deploy import onnx_models
 from ..deploy.kernels.accelerate import check_on_cpu, is_int8
 from ..deploy.kernels.building import load_kernels
 from ..deploy.kernels.convert import DEFAULT_MAX_ERROR, convert_within_error
 from ..deploy.kernels.profile import profile
 from ..deploy.serving import Exports
 from ..evaluation.tasks.reading import metric_name
-from ..model.copies import inference_copy, matching_weights, unwrapped
+from ..model.copies import inference_copy, namesakes, unwrapped
+from ..model.layer_types import has_packed_layers
 from ..model.plan import make_plan
 from ..model.selectors import Selectors
-from ..model.weights import list_layers, list_weights
+from ..model.weights import list_layers
 from ..patterns import Block, Unstructured
 from ..reporting import report
 from .candidates import Candidate, Compression
 from .costs import Levels
+from .measuring import Scope
+from .parts import parts_of
 from .scoring import FunctionScorer, ScoreFunction, TaskScorer
-from .search import Search, sparsity_of
+from .search import Search, is_pruned, sparsity_of
 from .verification import Verifier
 
-_FEWEST_BATCHES = 3
+_FEWEST_BATCHES, _MEASURED = 3, (0.5, 0.8)
+_NEXT_STEPS = {
+    "kernels": "next: export(result.fast, PREFIX, input_spec), and call "
+    "sparse_layers.load_kernels() before a predictor opens that",
+    "paddle": "next: export(result.fast, PREFIX, input_spec); it has standard operators only",
+    "onnx": 'next: export(result.fast, "NAME.onnx", input_spec); times are from ONNX Runtime',
+}
 
 
 def compress(
@@ -48,7 +61,9 @@ def compress(
     metric: str | ScoreFunction = "auto",
     max_drop: float = 0.01,
     precision: str = "int8",
-    minutes: float = 30,
+    portable: bool | str = False,
+    shrink: bool = True,
+    minutes: float = 15,
     example: Any = None,
     include: Selectors | None = None,
     exclude: Selectors = (),
@@ -57,9 +72,9 @@ def compress(
 ) -> Compression:
     """Find the fastest model that loses at most `max_drop` against this one, which is unchanged.
 
-    It measures what each layer's sparsity costs the outputs and saves in time. Then it prunes and
-    accelerates a few candidates. The result is judged as an exported program, on samples that have
-    not shaped it, and holds only if a 90% upper bound on its drop does.
+    It measures what channels, blocks and int8 cost the outputs and save in time, layer by layer.
+    Then it tries a few candidates. The result is judged as an exported program, on samples that
+    have not shaped it, and holds only if a 90% upper bound on its drop does.
 
     Args:
         model: A float32 model on the CPU.
@@ -73,6 +88,11 @@ def compress(
         max_drop: The share of the task's units that may be lost, such as samples, lines or boxes.
             For a function, how far its score may fall.
         precision: `"int8"` with blocks of four zeros, or `"float32"` with unstructured zeros.
+        portable: Only cut channels, for a float32 result of standard operators that needs no
+            compiler. With `True` it is judged and timed in Paddle's predictor, and with `"onnx"`
+            in ONNX Runtime.
+        shrink: Whether channels may be cut. If any are, `fast` is a layer like one from `shrink`,
+            and not of the model's class.
         minutes: The time limit. Scoring and timing the dense models cannot be cut short.
         example: The input to be fast on, in the size that you will serve. By default, the first
             batch.
@@ -83,8 +103,8 @@ def compress(
         seen_classes_only: Prune although `data` misses most of the classes, which may then be lost.
 
     Returns:
-        A result with `fast` (accelerated), `model` (sparse and trainable) and `plot(path)`. It
-        prints every candidate. If sparsity adds nothing, it warns, and holds the best of the rest.
+        A result with `fast` (to export), `model` (trainable) and `plot(path)`. It prints every
+        candidate. If pruning adds nothing, it warns, and holds the best of the rest.
 
     Raises:
         TypeError: For an argument of the wrong kind.
@@ -99,11 +119,13 @@ def compress(
     by, int8 = metric if callable(metric) else metric_name(metric), is_int8(precision)
     max_drop, seconds = _checked_limits(max_drop, minutes, is_share=isinstance(by, str))
     seen_classes_only = checked_flag(seen_classes_only, "seen_classes_only")
+    shrink, runtime = checked_flag(shrink, "shrink"), _checked_runtime(portable, shrink)
     pattern = Block(0.5, (1, 4)) if int8 else Unstructured(0.5)
-    plan = make_plan(layers := list_layers(model), pattern, include, exclude, ())
-    had_masks = [weight for weight in list_weights(layers) if weight.binding]
+    plan = make_plan(list_layers(model), pattern, include, exclude, ())
     check_on_cpu(model)
-    load_kernels()
+    threads.choose_fast_products()
+    if runtime == "kernels":
+        load_kernels()
     with ExitStack() as stack:
         clock = stack.enter_context(closing(Clock("compress", seconds)))
         batches = read_batches(data, model, token_mask)
@@ -119,32 +141,49 @@ def compress(
                 scorer = FunctionScorer(by, batches, max_drop)
         clock.note(str(scorer))
         plan.spare(output_weights(model, plan.weights(), batches[0]), "an output layer")
-        start, costs = clock.elapsed, profile(model, example, int8)
+        source = (shrink and shrunk_for_shipping(model, example=example)) or model
+        start, costs = clock.elapsed, profile(source, example, int8 and runtime == "kernels")
         profiling = clock.elapsed - start
-        weights = matching_weights(costs.model, model, plan.weights())
-        masked = matching_weights(costs.model, model, had_masks)
-        exports = Exports(stack.enter_context(files.scratch_folder()), example, batches)
+        folder = stack.enter_context(files.scratch_folder())
+        exports = Exports(folder, example, batches, as_onnx=runtime == "onnx")
         verifier = Verifier(scorer, max_drop, exports, clock)
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore", SparsityWarning)  # a trial's score is better evidence
 
-        verifier.add("dense", dense, sparsity_of(weights))
-        models, unrounded, start = {"dense": dense}, [], clock.elapsed
-        if int8:
+        own = namesakes(costs.model, [*plan.weights(), *plan.dense])
+        weights = [own[weight] for weight in plan.weights() if weight in own]
+        verifier.add("dense", dense, sparsity := sparsity_of(costs.model, weights))
+        models, unrounded, start = (
+            {"dense": dense if source is model else source},
+            [],
+            clock.elapsed,
+        )
+        if costs.is_int8:
             fast, kernels, _ = convert_within_error(costs, DEFAULT_MAX_ERROR)
-            unrounded = [c.costs.weight for c in kernels.choices if c.entry.precision != "int8"]
-            if verifier.add("dense int8", fast, sparsity_of(weights), is_fitted=False) <= max_drop:
+            float32 = {
+                id(c.costs.weight.tensor) for c in kernels.choices if c.entry.precision != "int8"
+            }
+            unrounded = [weight for weight in own.values() if id(weight.tensor) in float32]
+            if verifier.add("dense int8", fast, sparsity, is_fitted=False) <= max_drop:
                 models["dense int8"] = fast
         # Room for the last candidate's two checks, which take about as long, and for timing all.
-        checking = profiling + clock.elapsed - start if int8 else clock.elapsed
-        clock.limit -= 1.5 * checking + min(0.2 * seconds, 15 + checking)
+        checking = profiling + clock.elapsed - start if costs.is_int8 else clock.elapsed
+        clock.limit -= checking + min(0.2 * seconds, 15 + checking / 2)
         missed = None if seen_classes_only else scorer.missed_classes()
-        search = Search(
-            costs, weights, masked, unrounded, Levels(pattern), verifier, clock, not missed
+        scope = Scope(
+            costs,
+            weights,
+            others=[own[weight] for weight in plan.dense if weight in own],
+            whole=[own[weight] for weight in plan.excluded if weight in own],
+            masked=[own[weight] for weight in own if weight.binding and source is model],
+            levels=Levels(pattern, _MEASURED) if runtime == "kernels" else None,
+            may_cut=shrink,
+            may_prune=not missed,
         )
-        if not missed or (int8 and "dense int8" not in models):
+        search = Search(scope, unrounded, verifier, clock)
+        if not missed or (costs.is_int8 and "dense int8" not in models):
             with suppress(OutOfTime):
-                search.run(scorer.to_fit, scorer.exponent)
+                search.run(scorer)
         best = verifier.fastest_of([*models, *(trial.name for trial in search.held)])
 
     if winner := next((trial for trial in search.held if trial.name == best.name), None):
@@ -154,13 +193,33 @@ def compress(
         sparse.eval()
     replace(verifier.serving, output_error=report(fast).output_error).leave_on(fast)
     notes = [scorer, verifier.drops[best.name], verifier.serving.serving, *exports.notes()]
-    if not search.has_gradients:
+    if not search.found.has_gradients:
         notes.append("the model gives no gradients, so less of it could be pruned within the drop")
-    if not (winner and winner.is_pruned):
+    if search.found.why_uncut:
+        notes.append(f"no channel could be cut: {search.found.why_uncut}")
+    if not (winner and is_pruned(winner.setting)):
         warn(problem := "; ".join(_why_not_pruned(search, missed, best)))
         notes.append(problem)
-    lines = tuple(map(str, filter(None, notes)))
-    return Compression(fast, sparse, tuple(verifier.candidates), best, lines)
+    lines, parts = tuple(map(str, filter(None, notes))), parts_of(dense, fast)
+    next_step = _NEXT_STEPS[
+        "paddle" if runtime == "kernels" and not has_packed_layers(fast) else runtime
+    ]
+    return Compression(fast, sparse, tuple(verifier.candidates), best, lines, parts, next_step)
+
+
+def _checked_runtime(portable: object, shrink: object) -> str:
+    """Return where the result will run: "kernels", "paddle" or "onnx"."""
+    if as_keyword(portable) == "onnx":
+        onnx_models.check_installed()
+        require("onnxruntime", "onnx")
+        runtime = "onnx"
+    elif isinstance(portable, str):
+        raise ValueError(f'portable must be True, False or "onnx", got {portable!r}')
+    else:
+        runtime = "paddle" if checked_flag(portable, "portable") else "kernels"
+    if runtime != "kernels" and not shrink:
+        raise ValueError("a portable result gains only from cutting channels; leave out shrink")
+    return runtime
 
 
 def _checked_limits(max_drop: object, minutes: object, is_share: bool) -> tuple[float, float]:
@@ -186,6 +245,8 @@ def _why_not_pruned(
         )
     elif search.ran_out:
         yield "the time ran out before a sparse model held, so the result is not pruned"
+    elif not search.scope.levels:
+        yield "no channel can be cut within this drop, so the result is not pruned"
     else:
         yield "sparsity adds nothing within this drop, so the result is not pruned"
     if best is candidates[0]:

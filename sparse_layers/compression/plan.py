@@ -1,73 +1,134 @@
-"""Choosing an option for each layer at the least cost, and the setting to try next."""
+"""The settings that save the most time for their cost, and which of them to try next."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from math import log
-from typing import NamedTuple, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from math import log, prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._utils.arrays import Array
 from ..model.weights import Weight
+from ..patterns.channel_groups import ChannelGroup
+from .costs import Curve
 
-Key = TypeVar("Key", bound=Hashable)
-
-_FIRST_SPARSITY = 0.55  # the first trial saves as much time as this would in every layer
-_SMALLEST_GAIN = 0.015  # of the time; a smaller step is not worth a trial
+_SMALLEST_GAIN = 0.025  # of the time; a smaller step is not worth a trial
 _LARGEST_GROWTH = 5  # of the cost from one trial to the next
+_PRICES = np.geomspace(1e-7, 1e3, 140)  # the cost that all of the layers' time would be worth
+_SHARES = np.linspace(0, 1, 41)
+_ROUNDS = 2  # of choosing each group's count again, given those of the others
+
+Counts = Mapping[ChannelGroup, Any]  # the units that stay; an array stands for several choices
 
 
-class Option(NamedTuple):
-    """A way to run one layer, with what it saves (weights or seconds) and costs the outputs."""
+class Way(NamedTuple):
+    """A way to run one layer, and its time with all its channels."""
 
-    sparsity: float = 0.0
-    saving: float = 0.0
-    cost: float = 0.0
-    is_int8: bool = False
+    sparsity: float
+    is_int8: bool
+    seconds: float
+
+
+@dataclass(frozen=True)
+class LayerOptions:
+    """The ways to run one weight, and what they cost the outputs.
+
+    Attributes:
+        ways: The first leaves the weight as it is.
+        rounding: The cost of int8.
+        axes: For each axis that can lose channels, the share of it that a unit of each group has.
+    """
+
+    ways: Sequence[Way]
+    curve: Curve = field(default_factory=lambda: Curve(0, (), ()))
+    rounding: float = 0.0
+    axes: Sequence[Mapping[ChannelGroup, float]] = ()
+
+    def share_left(self, counts: Counts) -> Any:
+        """Return the share of the weight that these counts leave."""
+        lost = (sum((g.size - counts[g]) * each for g, each in a.items()) for a in self.axes)
+        return prod(1 - share for share in lost)
+
+    def cost(self, way: Way, share: Any) -> Array:
+        """Return the cost of a way. Lost channels have used up the weight's cheapest zeros."""
+        zeros = self.curve.cost(1 - share * (1 - way.sparsity)) - self.curve.cost(1 - share)
+        return zeros + self.rounding * way.is_int8
+
+
+class GroupOptions(NamedTuple):
+    """The numbers of units that a group may keep, from all of them down, and the cost of each."""
+
+    counts: Array
+    costs: Array
 
 
 class Setting(NamedTuple):
-    """An option for each weight, with their total cost and the whole model's time, roughly."""
+    """A way for each weight and a count for each group, with their cost and the time, roughly."""
 
-    options: Mapping[Weight, Option]
+    ways: Mapping[Weight, Way]
+    counts: Counts
     cost: float
     seconds: float
 
 
-def upgrades(options: Mapping[Key, Sequence[Option]]) -> list[tuple[Key, Option]]:
-    """Return moves of one layer to its next option, in rising order of cost per saving.
+@dataclass(frozen=True)
+class Options:
+    """All that the search can choose. Costs are taken to add up, and so are times.
 
-    Every layer starts at `Option()`. If costs add up, the choices after any number of moves have
-    the least cost for their saving.
+    Attributes:
+        fixed: The seconds that no choice changes.
     """
-    moves = [(price, key, option) for key in options for price, option in _hull(options[key])]
-    return [(key, option) for _, key, option in sorted(moves, key=lambda move: move[0])]
+
+    layers: Mapping[Weight, LayerOptions]
+    groups: Mapping[ChannelGroup, GroupOptions]
+    fixed: float
+
+    def setting(self, ways: Mapping[Weight, Way], counts: Counts | None = None) -> Setting:
+        """Return the setting with these choices. By default, every channel stays."""
+        counts = dict(counts or {group: group.size for group in self.groups})
+        cost, seconds = 1e-30, self.fixed
+        for group, own in self.groups.items():
+            cost += np.interp(-counts[group], -own.counts, own.costs)
+        for weight, layer in self.layers.items():
+            share = layer.share_left(counts)
+            cost += float(layer.cost(ways[weight], share))
+            seconds += share * ways[weight].seconds
+        return Setting(ways, counts, float(cost), float(seconds))
+
+    def line(self) -> list[Setting]:
+        """Return the settings worth trying, from the most accurate to the fastest.
+
+        Each has the least sum of cost and time, at some price for a second.
+        """
+        layers, counts = self.layers, {group: group.size for group in self.groups}
+        costs = {w: np.array([o.cost(way, _SHARES) for way in o.ways]) for w, o in layers.items()}
+        times = {w: np.outer([way.seconds for way in o.ways], _SHARES) for w, o in layers.items()}
+        touched = {g: [w for w in layers if any(g in a for a in layers[w].axes)] for g in counts}
+        settings = [self.setting({weight: own.ways[0] for weight, own in layers.items()})]
+        for price in _PRICES / (sum(own[:, -1].min() + own[0, -1] for own in times.values()) or 1):
+            totals = {weight: costs[weight] + price * times[weight] for weight in layers}
+            least = {weight: own.min(axis=0) for weight, own in totals.items()}
+            for group in _ROUNDS * list(counts):
+                tried: Counts = {**counts, group: self.groups[group].counts}
+                total = self.groups[group].costs + sum(
+                    np.interp(layers[w].share_left(tried), _SHARES, least[w])
+                    for w in touched[group]
+                )
+                counts[group] = int(tried[group][total.argmin()])
+            ways = {}
+            for weight, own in layers.items():
+                column = max(1, round(own.share_left(counts) * (len(_SHARES) - 1)))
+                ways[weight] = own.ways[totals[weight][:, column].argmin()]
+            if (setting := self.setting(ways, counts)).seconds < settings[-1].seconds:
+                settings.append(setting._replace(cost=max(setting.cost, settings[-1].cost)))
+        return settings
 
 
-def settings_for(options: Mapping[Weight, Sequence[Option]], seconds: float) -> list[Setting]:
-    """Return the settings worth trying, from the most accurate to the fastest.
-
-    `seconds` is the time of the whole model in float32, roughly.
-    """
-    chosen = [dict.fromkeys(options, Option())]
-    for weight, option in upgrades(options):
-        chosen.append({**chosen[-1], weight: option})
-    savings = [sum(option.saving for option in each.values()) for each in chosen]
-    seconds = max(seconds, 1.2 * savings[-1])
-    return [
-        Setting(each, sum(option.cost for option in each.values()) + 1e-30, seconds - saving)
-        for each, saving in zip(chosen, savings)
-    ]
-
-
-def first_trial(
-    settings: Sequence[Setting], options: Mapping[Weight, Sequence[Option]]
-) -> int | None:
-    """Return the index of the setting to try first, or None if none would gain enough."""
-    mild = ([o.saving for o in own if o.sparsity <= _FIRST_SPARSITY] for own in options.values())
-    wanted = settings[0].seconds - sum(max([0, *savings]) for savings in mild)
-    useful = _useful(settings, 0, len(settings))
-    return next((i for i in useful if settings[i].seconds <= wanted), max(useful, default=None))
+def first_trial(settings: Sequence[Setting], cost: float) -> int | None:
+    """Return the index of the setting that is nearest to a cost, or None if none gains enough."""
+    return _nearest(settings, log(cost), 0, len(settings))
 
 
 def next_trial(
@@ -93,21 +154,12 @@ def next_trial(
         cost = np.interp(wanted, found, costs)
     else:
         cost = costs[0] + min((wanted - found[0]) / exponent, log(_LARGEST_GROWTH))
-    useful = _useful(settings, low, high)
-    return min(useful, key=lambda index: abs(log(settings[index].cost) - cost), default=None)
+    return _nearest(settings, cost, low, high)
 
 
-def _useful(settings: Sequence[Setting], low: int, high: int) -> list[int]:
-    """Return the settings between two indices whose times differ clearly from those of both."""
+def _nearest(settings: Sequence[Setting], log_cost: float, low: int, high: int) -> int | None:
+    """Choose among the settings between two indices whose times differ clearly from both."""
     slowest = (1 - _SMALLEST_GAIN) * settings[low].seconds
     fastest = (1 + _SMALLEST_GAIN) * settings[high].seconds if high < len(settings) else 0
-    return [index for index in range(low + 1, high) if fastest < settings[index].seconds < slowest]
-
-
-def _hull(options: Sequence[Option]) -> Iterator[tuple[float, Option]]:
-    """Yield the options on the lower convex hull, each with its cost per further saving."""
-    last, price = Option(), 0.0
-    while further := [option for option in options if option.saving > last.saving]:
-        prices = [(option.cost - last.cost) / (option.saving - last.saving) for option in further]
-        last, price = further[prices.index(min(prices))], max(price, min(prices))
-        yield price, last
+    useful = (i for i in range(low + 1, high) if fastest < settings[i].seconds < slowest)
+    return min(useful, key=lambda index: abs(log(settings[index].cost) - log_cost), default=None)

@@ -55,6 +55,7 @@ class TaskScorer:
 
     Attributes:
         to_fit: The batches to calibrate on. The first, which is the default example, is among them.
+        to_probe: Other batches, to measure the layers' costs on.
         exponent: The power of a setting's cost with which its drop should grow.
 
     Raises:
@@ -69,6 +70,7 @@ class TaskScorer:
             _Part(steering),
             _Part(verdict),
         )
+        self.to_probe = steering
         self.exponent = 0.6 if any(task.is_counted for task in self._judge.tasks) else 1.0
         self._needed = self._judge.samples_needed(max_drop)
         if count_samples(verdict) < self._needed:
@@ -125,7 +127,7 @@ class FunctionScorer:
 
     def __init__(self, function: ScoreFunction, batches: Sequence[Batch], max_drop: float) -> None:
         self._function, self._max_drop, self.to_fit = function, max_drop, shuffled(batches)
-        self._dense = 0.0
+        self.to_probe, self._dense = self.to_fit[::-1], 0.0
 
     def __str__(self) -> str:
         return f"the score is the given metric, and may drop by {self._max_drop:g}"

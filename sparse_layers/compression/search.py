@@ -2,52 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from math import inf, prod
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from typing import NamedTuple
 
 from paddle import nn
 
 from .._paddle import threads
-from .._utils.copying import deep_copy
 from .._utils.progress import Clock
-from .._utils.tensors import count, nonzero, overwrite
-from ..calibration.calibrating import calibrate
-from ..data.batches import Batch
-from ..deploy.kernels.convert import convert
-from ..deploy.kernels.plan import plan_kernels
-from ..deploy.kernels.profile import Profile, profile
-from ..methods import SOLVERS, as_method
 from ..model.backward import BACKWARD_ERRORS
-from ..model.copies import matching_weights
-from ..model.masking import apply_masks
-from ..model.plan import Allocation, make_plan
-from ..model.selectors import selector_for
-from ..model.weights import Weight, list_layers
-from ..patterns import EXISTING
-from ..pruning import masks_for_plan
-from .costs import Levels, Measurements, measure_options
+from ..model.weights import Weight
+from ..reporting import report
+from .applying import calibrated, from_statistics, to_ship
 from .distillation.distill import distill_within
-from .plan import Option, first_trial, next_trial, settings_for
+from .measuring import CHANNELS, Measurements, Scope
+from .plan import Options, Setting, Way, first_trial, next_trial
+from .scoring import FunctionScorer, TaskScorer
 from .verification import Verifier
 
 _MOST_TRIALS, _MOST_EPOCHS, _FINALISTS = 8, 4, 3
 _AIM, _LAST_AIM = 0.8, 0.65  # of the allowed drop; the second if no trial holds and time is short
 _NEAR_MISS = 1.5  # times the allowed drop; distilling seldom wins back more
+_UNIFORM_CHANNELS = replace(CHANNELS, sparsity=0.25)
+_ROUGHNESS = 2  # the cost of a model from stored statistics, over that of a trial
+# What shrinking or the user's metric may raise, if the model must keep its class or its sizes.
+_SHRINKING_ERRORS = (AttributeError, RuntimeError, TypeError, ValueError)
 
 
 class Trial(NamedTuple):
-    """A copy of the model with masks, and its accelerated copy."""
+    """A copy of the model with masks, and that copy as it would be shipped."""
 
     name: str
-    setting: Mapping[Weight, Option]
+    setting: Setting
     sparse: nn.Layer
     fast: nn.Layer
-
-    @property
-    def is_pruned(self) -> bool:
-        return any(option.sparsity for option in self.setting.values())
 
 
 @dataclass(eq=False)
@@ -55,104 +45,144 @@ class Search:
     """Looks for the fastest setting that holds, for as long as there is time.
 
     Attributes:
-        dense: The profile of the dense model, whose own copy every trial starts from.
-        weights: The weights of that copy that may be pruned.
-        masked: Its weights that had masks, which they keep unless they are pruned again.
-        unrounded: Its weights that stay float32, unless the search measures what int8 costs them.
-        may_prune: If not, it only chooses which weights are int8.
+        unrounded: The weights that dense int8 left in float32.
         held: The fastest few trials that may hold. Their times and verdicts are still to come.
         ran_out: Whether the time ran out before the search had settled.
-        has_gradients: False if the model's backward pass has failed, or reached no layer.
     """
 
-    dense: Profile
-    weights: Sequence[Weight]
-    masked: Sequence[Weight]
+    scope: Scope
     unrounded: Sequence[Weight]
-    levels: Levels
     verifier: Verifier
     clock: Clock
-    may_prune: bool = True
     held: Sequence[Trial] = ()
     ran_out: bool = True
-    has_gradients: bool = True
 
-    def run(self, batches: Sequence[Batch], exponent: float) -> None:
-        """Search, or raise `OutOfTime`. The drop should grow as the cost to `exponent`."""
-        clock, max_drop = self.clock, self.verifier.max_drop
-        seconds = min(candidate.seconds for candidate in self.verifier.candidates)
-        found = measure_options(self.dense, self.weights, batches, seconds, self.levels, clock)
-        self.has_gradients = bool(found.fishers) or len(found.options) < 2
-        if not self.may_prune:
-            for own in found.options.values():
-                own[:] = [option for option in own if not option.sparsity]
-        if self.dense.is_int8:
-            seconds += sum(max(0, own[0].saving) for own in found.options.values())
-        settings, drops = settings_for(found.options, seconds), dict[int, float]()
-        index, near_miss = first_trial(settings, found.options), None
+    def __post_init__(self) -> None:
+        self.found = Measurements(self.scope, self.clock)
+        self._near_miss: Trial | None = None
+        self._count = 0
+
+    def run(self, scorer: TaskScorer | FunctionScorer) -> None:
+        """Search, or raise `OutOfTime`. The cheap steps come first."""
+        found, candidates = self.found, self.verifier.candidates
+        found.collect(scorer.to_fit, scorer.to_probe)
+        found.measure_layers(min(candidate.seconds for candidate in candidates))
+        uniform = self._try_uniform() if self.scope.levels else None
+        found.measure_channels()
+        uniform = uniform if self.scope.levels else self._try_uniform()
+        found.choose_solver()
+        found.release()
+        has_int8 = any(candidate.holds for candidate in candidates[1:])
+        while not self._follow(found.options(not found.why_uncut), has_int8, uniform, scorer):
+            self.clock.note("going on with all channels")
+        if self._near_miss:
+            self._distill(self._near_miss, scorer)
+
+    def _try_uniform(self) -> tuple[float, float] | None:
+        """Try one mild sparsity wherever it saves time, and return its cost and its drop."""
+        options, levels = self.found.options(), self.scope.levels
+        ways = self._ways(options, levels.measured[0] if levels else 0)
+        setting = options.setting(
+            ways, {g: _UNIFORM_CHANNELS.uniform_count(g) for g in options.groups}
+        )
+        if not is_pruned(setting):
+            return None
+        drop = self._verify("uniform", setting, partial(from_statistics, setting, self.found))
+        return None if drop is None else (_ROUGHNESS * setting.cost, drop)
+
+    def _ways(self, options: Options, sparsity: float) -> dict[Weight, Way]:
+        """Return dense int8's way for each weight, with this sparsity where that is on offer."""
+        ways = {}
+        for weight, own in options.layers.items():
+            offered = [way for way in own.ways if way.sparsity in (0, sparsity)]
+            ways[weight] = offered[0 if weight in self.unrounded else -1]
+        return ways
+
+    def _follow(
+        self,
+        options: Options,
+        has_int8: bool,
+        uniform: tuple[float, float] | None,
+        scorer: TaskScorer | FunctionScorer,
+    ) -> bool:
+        """Run trials along the best settings. Return False if the model could not be shrunk."""
+        clock, max_drop, exponent = self.clock, self.verifier.max_drop, scorer.exponent
+        start, *line = options.line()
+        known = [trial.setting for trial in self.held]
+        known += [options.setting(self._ways(options, 0))] * has_int8
+        start = min([start, *known], key=lambda setting: setting.seconds)
+        settings = [start, *(setting for setting in line if setting.seconds < start.seconds)]
+        cost, drop = uniform or (settings[len(settings) // 2].cost, max_drop)
+        growth = (_LAST_AIM * max_drop + 1e-12) / min(max(drop, 0.1 * max_drop, 1e-12), 1e6)
+        index, drops = first_trial(settings, cost * growth ** (1 / exponent)), dict[int, float]()
         while index is not None:
-            name, setting, start = f"trial {len(drops) + 1}", settings[index].options, clock.elapsed
-            sparse = self._pruned(setting, found)
-            duration = clock.elapsed - start
-            drops[index] = self._verify(name, setting, sparse)
-            if max_drop < drops[index] <= _NEAR_MISS * max_drop:
-                near_miss = f"{name}, distilled", setting, sparse
-            del sparse
+            self._count, began, setting = self._count + 1, clock.elapsed, settings[index]
+            prune = partial(calibrated, setting, self.found)
+            if (found := self._verify(f"trial {self._count}", setting, prune)) is None:
+                return False
+            drops[index], duration = found, self._pruned_at - began
             aim = _AIM if self.held or clock.left > 2 * duration else _LAST_AIM
-            is_last = len(drops) == _MOST_TRIALS
+            is_last = self._count >= _MOST_TRIALS
             index = None if is_last else next_trial(settings, drops, max_drop, aim, exponent)
             if clock.left < duration:
                 break
         self.ran_out = index is not None
-        del found
-        if near_miss and any(option.sparsity for option in near_miss[1].values()):
-            threads.release_memory()
-            try:
-                has_gained = distill_within(
-                    near_miss[2], self.dense.model, batches, _MOST_EPOCHS, clock
-                )
-            except BACKWARD_ERRORS:
-                self.has_gradients = has_gained = False
-            if has_gained:
-                self._verify(*near_miss)
+        return True
 
-    def _pruned(self, setting: Mapping[Weight, Option], found: Measurements) -> nn.Layer:
-        """Return a copy of the model that is calibrated to `setting`.
-
-        Each layer is fitted on the pruned model's inputs. From the stored statistics of the dense
-        model, the errors in the outputs would be twice as large.
-        """
+    def _distill(self, trial: Trial, scorer: TaskScorer | FunctionScorer) -> None:
+        """Distil a trial that narrowly failed, and verify it again if its loss has fallen."""
+        if any(each.setting.seconds <= trial.setting.seconds for each in self.held):
+            return
+        self.found.fishers = {}
         threads.release_memory()
-        model = deep_copy(self.dense.model)
-        patterns: dict[Weight, Any] = dict.fromkeys(self.masked, EXISTING)
-        patterns |= {w: self.levels.pattern(o.sparsity) for w, o in setting.items() if o.sparsity}
-        if by_name := {selector_for(weight): pattern for weight, pattern in patterns.items()}:
-            plan = make_plan(list_layers(model), Allocation(by_name, list(by_name)), None, (), ())
-            updates = masks_for_plan(plan, as_method(None))
-            inputs = SOLVERS["kfac"], found.batches, found.fishers, self.clock.tick
-            for bias, values in calibrate(model, updates, *inputs):
-                overwrite(bias, values)
-            apply_masks(plan, updates)
-        threads.release_memory()
-        return model
+        try:
+            with threads.using(self.found.threads):
+                inputs = self.scope.profile.model, scorer.to_fit, _MOST_EPOCHS, self.clock
+                has_gained = distill_within(trial.sparse, *inputs)
+        except BACKWARD_ERRORS:
+            self.found.has_gradients = has_gained = False
+        if has_gained:
+            self._verify(f"{trial.name}, distilled", trial.setting, lambda: trial.sparse)
 
-    def _verify(self, name: str, setting: Mapping[Weight, Option], sparse: nn.Layer) -> float:
-        """Put a pruned model on the kernels, verify it as a candidate, and return its drop."""
+    def _verify(self, name: str, setting: Setting, prune: Callable[[], nn.Layer]) -> float | None:
+        """Make a candidate and return its drop, or None if it fails once it is shrunk."""
+        sparse, max_drop = prune(), self.verifier.max_drop
+        self._pruned_at = self.clock.elapsed
         # The setting has weighed int8's error in each measured layer.
-        measured = {id(weight.tensor) for weight in setting}
-        kept = [weight for weight, option in setting.items() if not option.is_int8]
-        kept += [weight for weight in self.unrounded if id(weight.tensor) not in measured]
-        costs = profile(sparse, self.dense.example, self.dense.is_int8)
-        plan = plan_kernels(costs, inf, matching_weights(costs.model, self.dense.model, kept))
-        fast = convert(costs, plan).fast
-        sparsity = sparsity_of(matching_weights(sparse, self.dense.model, self.weights))
-        if (drop := self.verifier.add(name, fast, sparsity)) <= self.verifier.max_drop:
-            for trial in self.held[: 1 - _FINALISTS]:
-                self.verifier.forget(trial.name)
-            self.held = [*self.held[1 - _FINALISTS :], Trial(name, setting, sparse, fast)]
+        float32 = [weight for weight, way in setting.ways.items() if not way.is_int8]
+        float32 += [weight for weight in self.unrounded if weight not in setting.ways]
+        try:
+            fast = to_ship(sparse, self.scope, float32)
+            drop = self.verifier.add(name, fast, sparsity_of(fast, self.scope.weights))
+        except _SHRINKING_ERRORS as error:
+            if not _cuts(setting):
+                raise
+            self.found.why_uncut = f"the shrunk model failed. {type(error).__name__}: {error}"
+            return None
+        trial = Trial(name, setting, sparse, fast)
+        if drop <= max_drop:
+            for old in self.held[: 1 - _FINALISTS]:
+                self.verifier.forget(old.name)
+            self.held = [*self.held[1 - _FINALISTS :], trial]
+        elif drop <= _NEAR_MISS * max_drop and is_pruned(setting):
+            self._near_miss = trial
         return drop
 
 
-def sparsity_of(weights: Sequence[Weight]) -> float:
-    total = sum(prod(weight.tensor.shape) for weight in weights)
-    return 1 - sum(count(nonzero(weight.tensor)) for weight in weights) / total
+def is_pruned(setting: Setting) -> bool:
+    return _cuts(setting) or any(way.sparsity for way in setting.ways.values())
+
+
+def _cuts(setting: Setting) -> bool:
+    return any(count < group.size for group, count in setting.counts.items())
+
+
+def sparsity_of(model: nn.Layer, weights: Sequence[Weight]) -> float:
+    """Return the share of these weights of the dense model that are zero or gone in a candidate."""
+    entries = {(entry.name, entry.weight): entry for entry in report(model).layers}
+    total = left = 0.0
+    for weight in weights:
+        entry = entries.get((weight.main_use.owner.name, weight.main_use.attribute))
+        total += (size := prod(weight.tensor.shape))
+        left += prod(entry.shape) * (1 - entry.sparsity) if entry else size
+    return 1 - left / total

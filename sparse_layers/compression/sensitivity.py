@@ -31,9 +31,9 @@ from ..model.weights import Weight, list_layers
 from ..patterns import PatternLike, as_pattern
 from ..patterns.base import checked_sparsity, percent
 from ..reporting import plots
+from .allocating import Option, upgrades
 from .channel_costs import measure_clusters
 from .costs import Curve, Levels, measure_curves
-from .plan import Option, upgrades
 
 _CAPTION = "the cost to the model's outputs of pruning one layer alone to each sparsity"
 
@@ -61,7 +61,7 @@ class LayerCost:
         That is their mean squared error as a share of their variance. For probabilities, it is
         taken on the logarithms of the five likeliest.
         """
-        return self._curve.cost(sparsity)
+        return float(self._curve.cost(sparsity))
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,7 +12,7 @@ from paddle import nn
 from .._utils.progress import Clock
 from ..deploy import serving
 from ..evaluation.drops import Drop
-from ..evaluation.predictors import Predictor
+from ..evaluation.predictors import Predictor, Served
 from ..evaluation.running import call
 from ..evaluation.timing import best_times
 from ..reporting import Acceleration
@@ -53,6 +53,7 @@ class Verifier:
 
         A model that is fitted to the data gets its verdict later, and only if it could win.
         """
+        self._exports.keep_first(len(self._by_name))  # after a model that failed
         scorer, served, is_final = self._scorer, self._exports.add(model), True
         if isinstance(scorer, FunctionScorer):
             served = model
@@ -87,7 +88,7 @@ class Verifier:
         gains = (c for c in self.candidates if _LEAST_SPEEDUP * c.seconds <= dense.seconds)
         ordered = (c.name for c in sorted(gains, key=lambda c: c.seconds) if c.name in names)
         best = next(filter(self._holds, ordered), dense.name)
-        if times:
+        if times and not self._exports.as_onnx:
             self.serving = serving.advice(times[best], dense.seconds)
         return self._by_name[best]
 
@@ -98,7 +99,7 @@ class Verifier:
         return bool(self._by_name[name].holds)
 
     def _record(self, name: str, score: Score, served: nn.Layer, is_final: bool) -> None:
-        if isinstance(served, Predictor):
+        if isinstance(served, Served):
             served.close()
         holds = score.at_most <= self.max_drop if is_final else None
         bound, self.drops[name] = score.drop.bound if score.drop else None, score.drop
@@ -106,7 +107,7 @@ class Verifier:
         self._by_name[name] = found
         outcome = {True: "holds", False: "loses too much", None: "may hold"}[holds]
         figures = score.drop or f"its score is {score.value:.4f}"
-        self._clock.note(f"{name}, with {found.sparsity:.0%} zeros, {outcome}: {figures}")
+        self._clock.note(f"{name}, with {found.sparsity:.0%} pruned, {outcome}: {figures}")
 
 
 def _eager_seconds(model: nn.Layer, example: Any) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import tempfile
 import zipfile
@@ -15,6 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._utils.arrays import Array, mapped
+
+RECORDED = re.compile(r"(\d+)/(.+)")  # the name of a call's array: its number, and the input
 
 _DAMAGE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, TokenError, RuntimeError)
 
@@ -81,7 +84,8 @@ def _unpacked(
             raise ValueError("it holds no arrays")
         for member in members:
             name, array = member.removesuffix(".npy"), None
-            if name in wanted or name.startswith("arr_") or len(members) == 1:
+            is_recorded = (call := RECORDED.fullmatch(name)) and call[2] in wanted
+            if name in wanted or is_recorded or name.startswith("arr_") or len(members) == 1:
                 target = tempfile.NamedTemporaryFile(dir=scratch, delete=False)  # noqa: SIM115
                 with target, archive.open(member) as source:
                     shutil.copyfileobj(source, target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,7 +13,8 @@ import numpy as np
 from .._utils.arrays import Array
 from .._utils.files import scratch_folder
 from ..graph.graph import Input
-from .arrays import StoredArray, arrays_in
+from . import pictures
+from .arrays import RECORDED, StoredArray, arrays_in
 from .batches import Batch
 
 _BATCH_VALUES = 200_000
@@ -74,9 +76,6 @@ class DataFiles:
             except ValueError as error:
                 raise ValueError(f'"{part.file}" does not fit the model: {error}') from None
 
-    def batches(self, size: int) -> list[Batch]:
-        return [batch for part in self._parts for batch in part.split(checked_batch_size(size))]
-
     def small_batches(self) -> list[Batch]:
         """Return batches of up to eight samples, and smaller ones if they are few or large."""
         most = min(8, self._samples // 8)
@@ -97,36 +96,55 @@ class DataFiles:
 
 
 @contextmanager
-def open_data(paths: Sequence[Path], inputs: Sequence[Input]) -> Iterator[DataFiles]:
+def open_data(paths: Sequence[Path], inputs: Sequence[Input], model: Path) -> Iterator[DataFiles]:
     """Yield the data in these files and folders, whose batches can be used inside the block.
+
+    Args:
+        model: The model's file. The `inference.yml` beside it says how to preprocess pictures.
 
     Raises:
         ValueError: If a file is of another kind, or does not fit the inputs.
     """
-    files = {file.resolve(): file for path in paths for file in _files_at(path)}
+    files = {file.resolve(): (file, path) for path in paths for file in _files_at(path)}
     with scratch_folder() as scratch:
-        yield DataFiles([part for f in files.values() for part in _parts_of(f, inputs, scratch)])
+        parts, albums = [], defaultdict(list)
+        for file, path in files.values():
+            if file.suffix.lower() in pictures.SUFFIXES:
+                albums[file.parent if file == path else path].append(file)
+            else:
+                parts += _parts_of(file, inputs, scratch)
+        config = model.with_name("inference.yml")
+        for index, (path, album) in enumerate(albums.items()):
+            sizes = pictures.preprocessed(album, config, inputs, scratch / f"pictures-{index}")
+            parts += (_Samples(path, arrays) for arrays in sizes)
+        yield DataFiles(parts)
 
 
 def _files_at(path: Path) -> list[Path]:
+    """Return a folder's files of arrays, or if it has none, its pictures."""
     if not path.is_dir():
         return [path]
-    shown = (f for f in path.rglob("*") if not any(p[0] == "." for p in f.relative_to(path).parts))
-    if files := sorted(f for f in shown if f.suffix.lower() in (".npy", ".npz") and f.is_file()):
-        return files
+    shown = [f for f in path.rglob("*") if not any(p[0] == "." for p in f.relative_to(path).parts)]
+    for suffixes in ((".npy", ".npz"), pictures.SUFFIXES):
+        if files := sorted(f for f in shown if f.suffix.lower() in suffixes and f.is_file()):
+            return files
     raise ValueError(
-        f'the folder "{path}" holds no .npy or .npz file. Preprocess the samples as you do for the '
-        "predictor, and write them with numpy.save or numpy.savez"
+        f'the folder "{path}" holds no .npy or .npz file, and no picture. Preprocess the samples '
+        "as you do for the predictor, and write them with numpy.save or numpy.savez"
     )
 
 
 def _parts_of(file: Path, inputs: Sequence[Input], scratch: Path) -> list[_Samples]:
-    """Return the file's array for each input; for a model with one input, there may be several."""
+    """Return the file's array for each input, or several such sets."""
     names = [spec.name for spec in inputs]
     found = arrays_in(file, names, scratch)
     arrays = {name: array for name, array in found.items() if array}
     if not (missing := [name for name in names if name not in arrays]):
         return [_Samples(file, {spec: arrays[spec.name] for spec in inputs})]
+    if calls := dict.fromkeys(call[1] for call in map(RECORDED.fullmatch, found) if call):
+        if all(f"{call}/{name}" in arrays for call in calls for name in names):
+            return [_Samples(file, {s: arrays[f"{c}/{s.name}"] for s in inputs}) for c in calls]
+        raise ValueError(f'the model takes {names}, and "{file}" was recorded from another model')
     if len(inputs) == 1 and len(arrays) == len(found):
         return [_Samples(file, {inputs[0]: array}) for array in arrays.values()]
     held = "one array" if list(found) == ["arr_0"] else str(list(found))

@@ -17,11 +17,10 @@ from ..data.batches import Batch, read_batches
 from ..data.examples import describe
 from ..data.padding import TokenMask
 from ..evaluation.drops import Judge
-from ..evaluation.predictors import Predictor
+from ..evaluation.predictors import Predictor, Served
 from ..evaluation.running import call, run
 from ..evaluation.tasks.reading import metric_name
 from ..evaluation.timing import best_times
-from ..graph.files import find_program
 from ..model.copies import inference_copy
 from . import serving
 from .kernels.building import load_kernels
@@ -80,7 +79,8 @@ def compare(
 ) -> Comparison:
     """Measure what `candidate` loses and gains against `reference`, however it was made.
 
-    Both run in Paddle's predictor, so a layer is exported first. Neither is changed.
+    Both run in Paddle's predictor, so a layer is exported first. An `.onnx` file runs in ONNX
+    Runtime. Neither is changed.
 
     Args:
         reference: The dense model: a layer, or an exported model's folder, prefix or file.
@@ -116,7 +116,7 @@ def compare(
         old, new = [min(each.values()) for each in times] or best_times(works)
     worst = sorted(drop.by_group.items(), key=lambda item: -item[1])[:_GROUPS_SHOWN]
     notes = [str(judge), str(drop), *(f"  {share:.2%} on {group}" for group, share in worst)]
-    if times:
+    if times and isinstance(other, Predictor):
         notes.append(str(serving.advice(times[1], old).serving))
     sizes = serving.size_of(models[0]), serving.size_of(models[1])
     lines = (*notes, *exports.notes())
@@ -144,11 +144,11 @@ def _check_alike(judge: Judge, reference: nn.Layer, candidate: nn.Layer, example
 
 
 def _model_of(given: nn.Layer | files.PathLike, stack: ExitStack) -> nn.Layer:
-    """Return an exported model's `Predictor`, or a copy of a layer in eval mode."""
+    """Return an exported model in its runtime, or a copy of a layer in eval mode."""
     if isinstance(given, (str, os.PathLike)):
-        given = Predictor(find_program(files.as_path(given)))
-    if isinstance(given, Predictor):
-        if given.needs_kernels:
+        given = serving.opened(files.as_path(given))
+    if isinstance(given, Served):
+        if isinstance(given, Predictor) and given.needs_kernels:
             load_kernels()
         return given
     if not isinstance(given, nn.Layer):

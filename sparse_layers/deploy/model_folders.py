@@ -12,9 +12,11 @@ from paddle import nn
 
 from .._paddle import editing, saved
 from .._utils import files
+from .._utils.extras import require
 from .._utils.interrupts import uninterrupted
 from .._utils.warnings import warn
-from ..evaluation.predictors import Predictor
+from ..evaluation.onnx_runtime import OnnxSession
+from ..evaluation.predictors import Predictor, Served
 from ..graph.files import (
     files_with_tensors,
     find_program,
@@ -41,7 +43,7 @@ class Replacement:
         if target.suffix.lower() == ".onnx":
             raise ValueError(
                 f'TARGET names a folder for a Paddle model, and "{target}" is named as ONNX, which '
-                "has none of the sparse kernels; sparse-layers prune writes ONNX without them"
+                "has none of the sparse kernels; leave out --accelerate to write ONNX"
             )
         self._check_free()
         # An empty folder may be writable where its parent is not, as a container's volume is.
@@ -68,7 +70,7 @@ class Replacement:
             raise ValueError(f'"{file}" would replace a copy from SOURCE; give it another name')
 
     @contextmanager
-    def writing(self, model: nn.Layer) -> Iterator[Predictor]:
+    def writing(self, model: nn.Layer) -> Iterator[Served]:
         """Export `model`, and yield the export to check it. Then give it the source's names.
 
         No file appears in the target until all are complete and the block has ended.
@@ -121,17 +123,21 @@ class OnnxFile:
     def __init__(self, source: Path, target: Path) -> None:
         self.program, self.target = find_program(source), target
         onnx_models.check_installed()
+        require("onnxruntime", "onnx")
         self._check_free()
         files.check_writable(target)
 
     @contextmanager
-    def writing(self, model: nn.Layer) -> Iterator[Predictor]:
-        """Export `model`, and yield the Paddle program to check it. Then convert that."""
+    def writing(self, model: nn.Layer) -> Iterator[Served]:
+        """Export `model`, and yield the export in ONNX Runtime to check it. Then publish it."""
         with files.staging(self.target) as scratch:
-            yield Predictor(_export_like(self.program, model, scratch / "net", pdmodel=False))
-            converted = onnx_models.convert(scratch / "net")
+            _export_like(self.program, model, scratch / "net", pdmodel=False)
+            yield OnnxSession(converted := onnx_models.convert(scratch / "net"))
             self._check_free()
             files.publish({converted: self.target})
+
+    def check_beside(self, file: Path) -> None:
+        """Any other file may lie beside this one."""
 
     def _check_free(self) -> None:
         if os.path.lexists(self.target):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,20 @@ from paddle import nn, static
 
 from .. import _paddle
 from .._paddle.operators import is_value
-from .._utils.arrays import Array
 from ..data.batches import Batch
 from ..data.examples import arguments_of, as_tensors, is_tensor_or_array, tensors_in
 from ..evaluation.metrics import Reference, changed_values
-from ..evaluation.predictors import PLACEMENT_PASS, OneDnn, Predictor, ServedTimes, served_times
-from ..graph.files import program_file
+from ..evaluation.onnx_runtime import OnnxSession
+from ..evaluation.predictors import (
+    PLACEMENT_PASS,
+    OneDnn,
+    Predictor,
+    Served,
+    ServedTimes,
+    served_times,
+)
+from ..evaluation.timing import best_times
+from ..graph.files import find_program, program_file
 from ..reporting import Acceleration
 from .exporting import export
 
@@ -31,24 +40,32 @@ _SETTINGS = {
 
 
 class Exports:
-    """Models that are exported into a folder, to be run and timed in the predictor.
+    """Models that are exported into a folder, to be run and timed as they would be served.
 
     Args:
         batches: Data that they must take too. Sizes that differ among these stay open.
+        as_onnx: Whether they are served by ONNX Runtime, and not by Paddle's predictor.
 
     Attributes:
         example: The input that they are timed on.
         failure: A line for the report, once a model could not be saved or served.
     """
 
-    def __init__(self, folder: Path, example: Any, batches: Sequence[Batch] = ()) -> None:
+    def __init__(
+        self, folder: Path, example: Any, batches: Sequence[Batch] = (), as_onnx: bool = False
+    ) -> None:
         self._folder, self.example, self._batches = folder, example, batches
-        self._models: list[Predictor] = []
+        self.as_onnx, self._models = as_onnx, list[Served]()
         self.failure: str | None = None
 
     def add(self, model: nn.Layer) -> nn.Layer:
-        """Return the model's export if that takes all the batches, and else the model itself."""
-        if isinstance(model, Predictor):
+        """Return the model's export if that takes all the batches, and else the model itself.
+
+        ONNX has no such way out, since only its runtime can judge it: any failure raises.
+        """
+        if self.as_onnx and not isinstance(model, Served):
+            model = self._checked(self._exported(model, self._batches), model)
+        if isinstance(model, Served):
             self._models.append(model)
             return model
         if not self.failure and self._batches:
@@ -62,6 +79,10 @@ class Exports:
                 self._models.append(self._exported(model, ()))
         return model
 
+    def keep_first(self, count: int) -> None:
+        """Forget all later models."""
+        del self._models[count:]
+
     def notes(self) -> list[str]:
         """Return a line for each thing that had to be done in eager mode."""
         if self.failure:
@@ -70,16 +91,24 @@ class Exports:
 
     def times(self) -> list[ServedTimes]:
         """Return each model's times, or none after a failure. Each keeps its best setting."""
-        times = []
-        if self._models and not self.failure:
+        times: dict[Served, ServedTimes] = {}
+        programs = [model for model in self._models if isinstance(model, Predictor)]
+        if programs and not self.failure:
             with self._noting_failure():
-                times = served_times(self._models, self.example)
-        for model, own in zip(self._models, times):
+                times |= zip(programs, served_times(programs, self.example))
+        if self.failure:
+            return []
+        for program in programs:
+            program.onednn = best_setting(times[program])
+        if others := [model for model in self._models if model not in times]:
+            works = [partial(model.outputs_for, model.feed_for(self.example)) for model in others]
+            found = best_times(works, 3, (3, 100), 2)
+            times |= {model: {OneDnn.OFF: seconds} for model, seconds in zip(others, found)}
+        for model in self._models:
             model.close()
-            model.onednn = best_setting(own)
-        return times
+        return [times[model] for model in self._models]
 
-    def _exported(self, model: nn.Layer, batches: Sequence[Batch]) -> Predictor:
+    def _exported(self, model: nn.Layer, batches: Sequence[Batch]) -> Served:
         flat, prefix = _FlatInputs(model, self.example), self._folder / str(len(self._models))
         tensors, others = _leaves(flat.example)
         shapes = [list(tensor.shape) for tensor in tensors]
@@ -91,10 +120,13 @@ class Exports:
                 [n if n == m else -1 for n, m in zip(s, t.shape)] for s, t in zip(shapes, own)
             ]
         named = enumerate(zip(shapes, tensors))
-        export(flat, prefix, [[static.InputSpec(s, t.dtype, f"input_{i}") for i, (s, t) in named]])
-        return _FlatPredictor(program_file(prefix))
+        specs = [[static.InputSpec(s, t.dtype, f"input_{i}") for i, (s, t) in named]]
+        export(flat, path := prefix.with_suffix(".onnx") if self.as_onnx else prefix, specs)
+        served = OnnxSession(path) if self.as_onnx else Predictor(program_file(prefix))
+        served.arrange = _flattened
+        return served
 
-    def _checked(self, exported: Predictor, model: nn.Layer) -> Predictor:
+    def _checked(self, exported: Served, model: nn.Layer) -> Served:
         """Raise ValueError if tracing has fixed a size or a branch that differs in the data."""
         if self._models:  # the first model has shown that, and int8 would round differently
             return exported
@@ -113,9 +145,14 @@ class Exports:
             self.failure = f"not timed in the predictor: {cause}"
 
 
+def opened(path: Path) -> Served:
+    """Return an exported model in its runtime, from an ONNX file or as `find_program` takes it."""
+    return OnnxSession(path) if path.suffix.lower() == ".onnx" else Predictor(find_program(path))
+
+
 def size_of(model: nn.Layer) -> int:
     """Return the bytes of a model's tensors, as they are exported."""
-    if isinstance(model, Predictor):
+    if isinstance(model, Served):
         return model.size
     return sum(prod(tensor.shape) * tensor.element_size() for tensor in _paddle.tensors_of(model))
 
@@ -145,12 +182,10 @@ def _leaves(arguments: tuple[Any, Any]) -> tuple[list[Any], list[str]]:
     return list(filter(is_tensor_or_array, leaves)), [*sorted(arguments[1]), *others]
 
 
-class _FlatPredictor(Predictor):
-    """The export of a `_FlatInputs`, which is called as the model inside that was."""
-
-    def feed_for(self, example: Any) -> dict[str, Array]:
-        tensors, _ = _leaves(arguments_of(example))
-        return super().feed_for({f"input_{index}": each for index, each in enumerate(tensors)})
+def _flattened(example: Any) -> dict[str, Any]:
+    """Return an example as the export of a `_FlatInputs` takes it."""
+    tensors, _ = _leaves(arguments_of(example))
+    return {f"input_{index}": each for index, each in enumerate(tensors)}
 
 
 class _FlatInputs(nn.Layer):

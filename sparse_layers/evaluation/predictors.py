@@ -6,7 +6,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from functools import cached_property, partial
@@ -24,6 +24,7 @@ from ..data.examples import arguments_of
 from ..data.padding import INPUT_NAMES
 from ..graph import screening
 from ..graph.files import weights_file
+from ..graph.graph import Input
 from ..graph.reading import parse_graph
 from .metrics import relative_error
 from .timing import best_times
@@ -45,29 +46,23 @@ class OneDnn(IntEnum):
 ServedTimes = Mapping[OneDnn, float]  # seconds, for the settings that work
 
 
-class Predictor(nn.Layer):
-    """An exported program's file as a layer, which takes its inputs in order or by name.
+class Served(nn.Layer):
+    """An exported model's file as a layer, which takes its inputs in order or by name.
 
     Attributes:
-        onednn: The setting that it runs under. `served_times` finds the best that works.
-
-    Raises:
-        ValueError: If the files are damaged, or the program is unsafe to run.
+        size: The bytes of its tensors.
+        arrange: Turns what it is called with into an example of its own inputs.
     """
 
-    def __init__(self, program: Path) -> None:
+    def __init__(self, program: Path, inputs: Sequence[Input], size: int) -> None:
         super().__init__()
-        graph = parse_graph(program)
-        screening.check_safe(program, graph)
-        self.program, self.inputs = program, list(graph.inputs)
-        self.onednn = OneDnn.OFF
-        self.size = sum(array.nbytes for array in graph.tensors.values())
-        self.needs_kernels = screening.needs_kernels(graph)
+        self.program, self.inputs, self.size = program, list(inputs), size
+        self.arrange: Callable[[Any], Any] = lambda example: example
         setattr(self, INPUT_NAMES, [spec.name for spec in self.inputs])
 
     def feed_for(self, example: Any) -> dict[str, Array]:
         """Return an example's array for each input, in that input's dtype."""
-        (args, kwargs), names = arguments_of(example), getattr(self, INPUT_NAMES)
+        (args, kwargs), names = arguments_of(self.arrange(example)), getattr(self, INPUT_NAMES)
         if len(names) == len(kwargs) == 1 and not args:  # whatever another export has named it
             args, kwargs = tuple(kwargs.values()), {}
         given = {**dict(zip(names, args)), **kwargs}
@@ -82,28 +77,56 @@ class Predictor(nn.Layer):
         return feed
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        _run(self._opened, self.feed_for(kwargs or args))
-        outputs = list(map(paddle.to_tensor, _outputs(self._opened)))
+        outputs = list(map(paddle.to_tensor, self.outputs_for(self.feed_for(kwargs or args))))
         return outputs if len(outputs) > 1 else outputs[0]
 
+    def outputs_for(self, feed: Mapping[str, Array]) -> list[Array]:
+        raise NotImplementedError
+
     def close(self) -> None:
-        """Free the predictor's memory until the next call."""
+        """Free the runtime's memory until the next call."""
         self.__dict__.pop("_opened", None)
+
+
+class Predictor(Served):
+    """A saved program in Paddle's predictor.
+
+    Attributes:
+        onednn: The setting that it runs under. `served_times` finds the best that works.
+
+    Raises:
+        ValueError: If the files are damaged, or the program is unsafe to run.
+    """
+
+    def __init__(self, program: Path) -> None:
+        graph = parse_graph(program)
+        screening.check_safe(program, graph)
+        super().__init__(program, graph.inputs, sum(a.nbytes for a in graph.tensors.values()))
+        self.onednn, self.needs_kernels = OneDnn.OFF, screening.needs_kernels(graph)
+
+    def outputs_for(self, feed: Mapping[str, Array]) -> list[Array]:
+        _run(self._opened, feed)
+        return _outputs(self._opened)
 
     @cached_property
     def _opened(self) -> Any:
         return _open(self.program, self.onednn)
 
 
+def serving_threads() -> int:
+    """Return the thread count of eager mode, with which exported models are run too."""
+    return int(os.environ.get("OMP_NUM_THREADS") or 1)
+
+
 def _open(program: Path, onednn: OneDnn) -> Any:
-    """Return Paddle's predictor for a program's file, with the thread count of eager mode."""
+    """Return Paddle's predictor for a program's file."""
     config, weights = paddle.inference.Config(), weights_file(program)
     if weights:
         config.set_model(str(program), str(weights))
     else:
         config.set_model(str(program.parent))
     config.disable_glog_info()
-    config.set_cpu_math_library_num_threads(int(os.environ.get("OMP_NUM_THREADS") or 1))
+    config.set_cpu_math_library_num_threads(serving_threads())
     if onednn:
         config.enable_mkldnn()
         config.set_mkldnn_cache_capacity(_CACHED_SHAPES)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from math import inf
 
 import paddle
+
+from .._paddle import threads
 
 
 def best_times(
@@ -31,6 +34,22 @@ def best_times(
             for index, work in enumerate(works):
                 best[index] = min(best[index], *(_seconds(work) for _ in range(repeats)))
     return best
+
+
+def fastest_thread_count() -> int:
+    """Return the number of threads on which a matrix product is fastest.
+
+    It is measured, since a container may show far more cores than it may use.
+    """
+    square, count = paddle.ones([512, 512], "float32"), 1
+
+    def seconds_on(count: int) -> float:
+        with threads.using(count):
+            return best_times([lambda: [square @ square for _ in range(4)]], rounds=(3, 3))[0]
+
+    while 2 * count <= (os.cpu_count() or 1) and 1.3 * seconds_on(2 * count) < seconds_on(count):
+        count *= 2
+    return count
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -115,7 +115,8 @@ class _KroneckerIterates(_Iterates):
     def __init__(self, problem: Problem, fisher: Fisher) -> None:
         super().__init__(problem)
         self.fisher, (values, self.vectors) = fisher, eigen(self.hessian)
-        self.values = fisher.values * values.transpose([0, 2, 1])
+        output_values, self.output_vectors = fisher.spectrum
+        self.values = output_values * values.transpose([0, 2, 1])
         self.scale, self.sparse = self.scale * fisher.scale, self.sparse * fisher.scale
         self.target = fisher.matrix @ (self.target * fisher.scale)
         self.rotated_target = self._rotated(self.target)
@@ -125,10 +126,10 @@ class _KroneckerIterates(_Iterates):
 
     def _fitted_near(self, anchor: Tensor) -> Tensor:
         rotated = (self.penalty * self._rotated(anchor)).add_(self.rotated_target) / self.divisors
-        return paddle.matmul(self.fisher.vectors @ rotated, self.vectors, transpose_y=True)
+        return paddle.matmul(self.output_vectors @ rotated, self.vectors, transpose_y=True)
 
     def _rotated(self, weight: Tensor) -> Tensor:
-        return paddle.matmul(self.fisher.vectors, weight, transpose_x=True) @ self.vectors
+        return paddle.matmul(self.output_vectors, weight, transpose_x=True) @ self.vectors
 
     def _curvature_times(self, weight: Tensor) -> Tensor:
         return self.fisher.matrix @ weight @ self.hessian

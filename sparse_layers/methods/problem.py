@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,8 @@ _LEAST_DAMPING, _DAMPING_PER_COLUMN = 0.01, 0.1
 _ENERGY_FLOOR = 1e-3
 
 
-class Fisher(NamedTuple):
+@dataclass(frozen=True)
+class Fisher:
     """How much an error in a layer's outputs changes the model's outputs, up to a constant.
 
     An error `e` costs `f @ matrix @ f`, for `f = scale * e`. Every tensor starts with the groups.
@@ -27,13 +29,15 @@ class Fisher(NamedTuple):
     Attributes:
         scale: Each output's importance, as a column.
         matrix: The damped correlation of the outputs' gradients.
-        values, vectors: Its eigenvalues, as a column, and its eigenvectors.
     """
 
     scale: Tensor
     matrix: Tensor
-    values: Tensor
-    vectors: Tensor
+
+    @cached_property
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        """The matrix's eigenvalues, as a column, and its eigenvectors."""
+        return eigen(self.matrix)
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,8 @@ class Surgeon:
         scale, hessian = problem.scaled_hessian()
         weight = problem.weight * scale
         if fisher := problem.fisher:
-            rotated = paddle.matmul(fisher.vectors, weight * fisher.scale, transpose_x=True)
-            weight = rotated * fisher.values.sqrt()
+            values, vectors = fisher.spectrum
+            weight = paddle.matmul(vectors, weight * fisher.scale, transpose_x=True) * values.sqrt()
         weight = weight / ((weight @ hessian) * weight).sum().clip(min=1e-30).sqrt()
         return cls(weight[0].T.contiguous(), inverse_of(hessian)[0])
 

@@ -63,6 +63,13 @@ def matching_weights(copy: nn.Layer, model: nn.Layer, weights: Iterable[Weight])
     return [by_id[copied[id(weight.tensor)]] for weight in weights]
 
 
+def namesakes(other: nn.Layer, weights: Iterable[Weight]) -> dict[Weight, Weight]:
+    """Return the weight with the same key in a shrunk copy, for each of these that has one."""
+    by_key = {use.key: weight for weight in list_weights(list_layers(other)) for use in weight.uses}
+    pairs = ((weight, use.key) for weight in weights for use in weight.uses)
+    return {weight: by_key[key] for weight, key in pairs if key in by_key}
+
+
 @paddle.jit.not_to_static
 def _refuse_call(layer: nn.Layer, inputs: object) -> None:
     """Raise if a copy has called this layer of the original. Other threads may still call it.

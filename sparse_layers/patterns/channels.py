@@ -27,6 +27,10 @@ class Ranking(NamedTuple):
     order: Array
     losses: Array
 
+    def flags(self, kept: int) -> Array:
+        """Return which units stay if this many do."""
+        return np.isin(np.arange(len(self.order)), self.order[len(self.order) - kept :])
+
 
 @dataclass(frozen=True, init=False)
 class Channels(Pattern):
@@ -98,10 +102,7 @@ class Channels(Pattern):
         counts = {group: self.uniform_count(group) for group in rankings}
         if self.allocation == "global":
             counts = self._global_counts(rankings)
-        return {
-            group: ~np.isin(np.arange(group.size), ranking.order[: group.size - counts[group]])
-            for group, ranking in rankings.items()
-        }
+        return {group: ranking.flags(counts[group]) for group, ranking in rankings.items()}
 
     def counts_for(self, group: ChannelGroup) -> list[int]:
         """Return the numbers of units that a group may keep, from all of them down."""

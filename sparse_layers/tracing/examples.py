@@ -85,8 +85,8 @@ def feed_for(graph: Graph, model: nn.Layer, example: Any) -> Feed:
 def _named(model: nn.Layer, example: Any) -> Any:
     """Return an example's list or dict of arguments, with a named spec for each tensor."""
     given = as_tensors(example, model)
-    if isinstance(given, Mapping):
-        return named(given, "")
     parameters = inspect.signature(unwrapped(model).forward).parameters.values()
     own = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    if isinstance(given, Mapping):  # in forward's order, so that a call by position fits too
+        return named({**{name: given[name] for name in own if name in given}, **given}, "")
     return list(map(named, arguments_of(given)[0], chain(own, map("input_{}".format, count()))))

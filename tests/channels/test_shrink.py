@@ -262,3 +262,25 @@ def test_the_command_writes_a_smaller_standard_model(target, tmp_path, capsys):
     assert "6x32" in capsys.readouterr().out
     assert main(["prune", *map(str, arguments)]) == 2
     assert "exists already" in capsys.readouterr().err
+
+
+class Difference(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 4))
+
+    def forward(self, first, second):
+        return self.body(first - 2 * second)
+
+
+def test_the_copy_is_called_and_exported_as_the_class_is(tmp_path):
+    one, other = noise(2, 3, 4)
+    example = {"second": other, "first": one}
+    model = sl.sparsify(Difference(), sl.Channels(0.5), example=example)
+
+    small = sl.shrink(model, example=example)
+
+    expected = called(model, [one, other])
+    assert_same(called(small, [one, other]), expected)
+    sl.export(small, tmp_path / "net", [InputSpec([None, 4], name=name) for name in "ab"])
+    assert_same(served(tmp_path, {"a": one, "b": other}), expected)

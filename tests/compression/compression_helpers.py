@@ -61,3 +61,7 @@ def error_of(model, dense, batches):
 def zeros_in(model):
     weights = [values(p).ravel() for p in model.parameters() if p.ndim > 1]
     return float(np.mean(np.concatenate(weights) == 0))
+
+
+def cosine(new, old):
+    return np.mean((new * old).sum(1) / np.linalg.norm(new, axis=1) / np.linalg.norm(old, axis=1))

@@ -5,45 +5,27 @@ import warnings
 import numpy as np
 import paddle
 import pytest
-from compression_helpers import correlated, mlp, run, zeros_in
+from compression_helpers import correlated, cosine, mlp, run, zeros_in
 from helpers import momentum, snapshot, train
 from paddle import nn
 from paddle.static import InputSpec
 from program_helpers import exported, served
 
 import sparse_layers as sl
+from sparse_layers._utils.progress import Clock
 from sparse_layers.cli import main
-from sparse_layers.compression import scoring, search, verification
-from sparse_layers.deploy.kernels.profile import Profile
+from sparse_layers.compression import applying, scoring, search, verification
 from sparse_layers.deploy.serving import Exports
 from sparse_layers.evaluation.drops import Judge
 from sparse_layers.evaluation.predictors import Predictor
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::sparse_layers.SparsityWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("made_up_times"),
+    pytest.mark.filterwarnings("error::sparse_layers.SparsityWarning"),
+]
 SERVED_TIMES = Exports.times
 DATA, FRESH = correlated(16, rows=64), np.concatenate(correlated(16, rows=64, seed=1))
-
-
-@pytest.fixture(autouse=True)
-def _time_follows_density(monkeypatch, kernels_win):
-    def layer_times(self, weight, patterns):
-        shares = [1, *(0.5 * (1 - pattern.sparsity if pattern else 1) for pattern in patterns)]
-        return [1e-8 * int(weight.tensor.size) * share for share in shares]
-
-    def model_time(model, example):
-        layers = sl.report(model).layers
-        shares = (0.5 * (1 - s.sparsity) if s.precision else 1 for s in layers)
-        return 1e-8 * sum(np.prod(s.shape) * share for s, share in zip(layers, shares))
-
-    monkeypatch.setattr(Profile, "times", layer_times)
-    monkeypatch.setattr(verification, "_eager_seconds", model_time)
-    monkeypatch.setattr(Exports, "times", lambda self: [])
-    monkeypatch.setattr(search, "_MOST_EPOCHS", 1)
-    monkeypatch.setattr(search, "_MOST_TRIALS", 4)
-
-
-def cosine(new, old):
-    return np.mean((new * old).sum(1) / np.linalg.norm(new, axis=1) / np.linalg.norm(old, axis=1))
 
 
 def agreement(new, old):
@@ -58,9 +40,12 @@ def test_the_result_is_sparse_and_holds_on_new_data(metric, measure, drop, preci
     model = mlp()
     before = snapshot(model)
 
-    result = sl.compress(model, iter(DATA), metric=metric, max_drop=drop, precision=precision)
+    result = sl.compress(
+        model, iter(DATA), metric=metric, max_drop=drop, precision=precision, shrink=False
+    )
 
     assert snapshot(model) == before
+    assert type(result.fast) is type(model)
     assert 1 - result.best.score < result.best.bound <= drop
     assert result.best.seconds == min(c.seconds for c in result.candidates if c.holds)
     assert 0.3 < result.best.sparsity == pytest.approx(zeros_in(result.model[:4]))
@@ -87,7 +72,12 @@ def test_a_metric_function_judges_the_accelerated_model_itself(tmp_path):
     assert 98 <= result.best.score == scores[result.fast]
     assert result.model[4].weight.numpy().all()
     rows = str(result).splitlines()
-    assert [row[:10] for row in rows[1:4]] == ["dense     ", "dense int8", "trial 1   "]
+    assert [row[:10] for row in rows[1:5]] == [
+        "dense     ",
+        "dense int8",
+        "uniform   ",
+        "trial 1   ",
+    ]
     assert [row.startswith(result.best.name) for row in rows if "chosen" in row] == [True]
     assert (tmp_path / "trials.png").read_bytes().startswith(b"\x89PNG")
 
@@ -107,13 +97,13 @@ def test_it_says_so_if_sparsity_adds_nothing(drop, winner):
 
 def test_a_trial_that_narrowly_fails_is_distilled_and_judged_again(monkeypatch):
     monkeypatch.setattr(search, "_MOST_TRIALS", 1)
-    scores = iter([1, 1, 0.88, 0.95])
+    scores = iter([1, 1, 0.5, 0.88, 0.95])
 
     result = sl.compress(
         mlp(), correlated(64), metric=lambda model: next(scores), max_drop=0.1, include="0"
     )
 
-    first, second = result.candidates[2:]
+    first, second = result.candidates[3:]
     assert (first.holds, second.name, result.best.name) == (False, *["trial 1, distilled"] * 2)
     assert first.sparsity == second.sparsity == np.mean(result.model[0].weight.numpy() == 0)
 
@@ -124,7 +114,7 @@ def test_a_model_without_a_backward_pass_keeps_what_has_held(monkeypatch):
             return paddle.tanh(super().forward(x)).scale_(2.0)
 
     monkeypatch.setattr(search, "_MOST_TRIALS", 1)
-    scores = iter([1, 1, 0.88])
+    scores = iter([1, 1, 0.5, 0.88])
 
     with pytest.warns(sl.SparsityWarning, match="not pruned"):
         result = sl.compress(
@@ -153,7 +143,7 @@ def test_too_little_data_is_refused_with_the_samples_that_are_needed():
 
 
 def test_the_verdict_is_on_an_export_and_on_samples_that_shaped_no_trial(monkeypatch):
-    fitted, judged, drop, calibrate = set(), [], Judge.drop, search.calibrate
+    fitted, judged, drop, calibrate = set(), [], Judge.drop, applying.calibrate
 
     def spy_on_drop(self, model, batches, expected=None, later_samples=None):
         judged.append((type(model), bool(later_samples), set(map(id, batches))))
@@ -164,7 +154,7 @@ def test_the_verdict_is_on_an_export_and_on_samples_that_shaped_no_trial(monkeyp
         return calibrate(model, updates, solver, batches, *others)
 
     monkeypatch.setattr(Judge, "drop", spy_on_drop)
-    monkeypatch.setattr(search, "calibrate", spy_on_calibrate)
+    monkeypatch.setattr(applying, "calibrate", spy_on_calibrate)
 
     sl.compress(mlp(), DATA, metric="cosine")
 
@@ -209,6 +199,16 @@ def test_data_that_misses_most_classes_prunes_only_if_told_to():
     assert zeros_in(guarded.model) == 0 < zeros_in(told.model)
 
 
+def test_a_run_that_ends_before_its_trials_returns_the_uniform_model(monkeypatch):
+    monkeypatch.setattr(
+        search.Measurements, "measure_channels", lambda self: Clock("", -1).tick(0, "")
+    )
+
+    result = sl.compress(mlp(), DATA, metric="cosine", max_drop=0.05)
+
+    assert (result.best.name, zeros_in(result.model[:4])) == ("uniform", 0.5)
+
+
 def test_an_output_layer_is_pruned_if_it_is_picked_by_itself():
     result = sl.compress(mlp(), DATA, metric="cosine", max_drop=0.1, include=["0", "4"])
 
@@ -249,6 +249,8 @@ def test_an_interruption_leaves_the_model_alone(failure):
         ({"max_drop": 0}, "above 0"),
         ({"minutes": 0}, "minutes must be"),
         ({"precision": "int4"}, "precision must be"),
+        ({"portable": "openvino"}, "portable must be"),
+        ({"portable": True, "shrink": False}, "only from cutting channels"),
         ({"data": DATA[:2]}, "at least three batches"),
         ({"model": mlp(outputs=1), "metric": "argmax"}, "have no argmax"),
     ],

@@ -2,6 +2,7 @@
 
 import tracemalloc
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,10 +19,9 @@ IMAGE, IDS = Input("image", (-1, 3, -1, -1), "float32"), Input("ids", (-1, -1), 
 
 
 def read(paths, inputs):
-    with open_data(paths, inputs) as data:
-        return [
-            {name: np.array(a) for name, a in batch.inputs.items()} for batch in data.batches(4)
-        ]
+    with open_data(paths, inputs, Path("model")) as data:
+        batches = (batch for part in data._parts for batch in part.split(4))
+        return [{name: np.array(a) for name, a in batch.inputs.items()} for batch in batches]
 
 
 def batches_of(folder, inputs, **arrays):
@@ -134,7 +134,7 @@ def test_a_large_file_is_never_held_whole(tmp_path):
     np.savez_compressed(tmp_path / "x.npz", np.zeros((800, 3, 64, 64)))  # 79 MB
     tracemalloc.start()
     try:
-        with open_data([tmp_path], [IMAGE]) as data:
+        with open_data([tmp_path], [IMAGE], Path("model")) as data:
             samples = sum(len(batch.inputs["image"]) for batch in data.small_batches())
         peak = tracemalloc.get_traced_memory()[1]
     finally:

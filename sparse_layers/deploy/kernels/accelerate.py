@@ -14,7 +14,7 @@ from ..._utils.arguments import as_keyword, checked_flag, checked_number
 from ..._utils.warnings import warn
 from ...channels.shrinking import shrunk_for_shipping
 from ...data.examples import as_tensors, tensors_in
-from ...model.copies import matching_weights
+from ...model.copies import matching_weights, namesakes
 from ...model.layer_types import FROM_JIT_LOAD
 from ...model.masking import check_before_shipping
 from ...model.selectors import Selection, Selectors
@@ -84,11 +84,7 @@ def accelerate(
     check_before_shipping(weights)
     source: nn.Layer = model
     if checked_flag(shrink, "shrink") and (small := shrunk_for_shipping(model, example=example)):
-        keys = {use.key for weight in kept for use in weight.uses}
-        source, kept = (
-            small,
-            {w for w in list_weights(list_layers(small)) if w.main_use.key in keys},
-        )
+        source, kept = small, set(namesakes(small, kept).values())
     costs = profile(source, example, int8)
     copied = matching_weights(costs.model, source, kept)
     fast, plan, change = convert_within_error(costs, limit, copied, tune)

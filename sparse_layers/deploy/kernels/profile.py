@@ -105,6 +105,7 @@ class Profile:
         key = repr((layers.kernel_for(layer).attributes, sorted(shapes.items()), patterns))
         if key not in self._known_times:
             pack = packing.pack_int8 if self.is_int8 else packing.pack
+            pack = packing.pack_depthwise if layers.is_depthwise(layer) else pack
             matrices, forwards = layers.matrices_of(layer), [layer.forward]
             scores = paddle.to_tensor(matrices).abs()
             for pattern in patterns:

@@ -110,9 +110,13 @@ def _forward_taking(names: tuple[str, ...]) -> Callable[..., Any]:
 
 
 class LoadedProgram(nn.Layer):
-    """An inference program as a layer. Call it with its inputs, in order or by name."""
+    """An inference program as a layer. Call it with its inputs, in order or by name.
 
-    forward = _Forward()
+    Attributes:
+        keeps_input_names: Whether it does so under any `input_spec`, for the clients of its files.
+    """
+
+    forward, keeps_input_names = _Forward(), True
 
     def __init__(self) -> None:
         super().__init__()
@@ -152,7 +156,8 @@ class LoadedProgram(nn.Layer):
             return self.input_spec
         specs = [given] if isinstance(given, static.InputSpec) or _paddle.is_eager(given) else given
         names = [spec.name for spec in self.inputs]
-        if not isinstance(specs, (list, tuple)) or len(specs) != len(names):
+        is_one_each = isinstance(specs, (list, tuple)) and len(specs) == len(names)
+        if not (is_one_each and self.keeps_input_names):
             return given
         is_named = all(isinstance(s, static.InputSpec) and s.name in names for s in specs)
         dtypes = [str(spec.dtype).rpartition(".")[2].lower() for spec in specs]
