@@ -195,7 +195,7 @@ class _Calibration:
             fit.mask,
             kept_magnitude(weight.values(), fit.mask),
             copied.detach(),
-            calibration=CalibrationResult(fit.error, statistics.note()),
+            calibration=CalibrationResult(fit.error(), statistics.note()),
         )
 
     def _fall_back(self, weight: Weight, reason: str) -> None:

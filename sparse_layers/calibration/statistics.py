@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from paddle import Tensor, nn
@@ -37,12 +38,12 @@ _DEAD_ENERGY = 1e-10  # an input is dead at or below this share of the mean ener
 
 
 class Fit(NamedTuple):
-    """A pruned weight and its mask in stored order, its new bias, and the layer's error."""
+    """A pruned weight and its mask in stored order, its new bias, and what finds its error."""
 
     mask: Tensor
     values: Tensor
     bias: Tensor | None
-    error: float
+    error: Callable[[], float]
 
 
 class Statistics:
@@ -123,7 +124,8 @@ class Statistics:
         if bias is not None:
             shift = self._moments.shortfall(solution.weight).reshape(bias.shape)
             bias = (widened(bias.detach()) + shift).astype(bias.dtype)
-        return Fit(mask, values, bias, self._moments.error(solution.weight, bias is not None))
+        error = partial(self._moments.error, solution.weight, bias is not None)
+        return Fit(mask, values, bias, error)
 
     def note(self) -> str | None:
         """Return the report's note on problems with these statistics, or None."""

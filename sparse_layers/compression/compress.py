@@ -167,8 +167,8 @@ def compress(
             if verifier.add("dense int8", fast, sparsity, is_fitted=False) <= max_drop:
                 models["dense int8"] = fast
         # Room for the last candidate's two checks, which take about as long, and for timing all.
-        checking = profiling + clock.elapsed - start if costs.is_int8 else clock.elapsed
-        clock.limit -= checking + min(0.2 * seconds, 15 + checking / 2)
+        checking = profiling + clock.elapsed - start if costs.is_int8 else clock.elapsed / 2
+        clock.limit -= 2 * checking + min(0.2 * seconds, 15 + checking / 2)
         missed = None if seen_classes_only else scorer.missed_classes()
         scope = Scope(
             costs,

@@ -38,7 +38,7 @@ CHANNELS = Channels(0.5, multiple=16)  # whole vectors, in any runtime
 
 # Shares of the whole time: for one pass over the calibration data, for all the passes that measure
 # layers and groups, and for comparing the solvers.
-_FOR_A_PASS, _FOR_MEASURING, _FOR_SOLVERS = 0.02, 0.12, 0.02
+_FOR_A_PASS, _FOR_MEASURING, _FOR_SOLVERS = 0.02, 0.1, 0.015
 _ENOUGH_SAMPLES, _MEASURED_SAMPLES = 4096, 64
 _MEMORY = 2**31  # bytes, for the activations of a small model
 _TIMED = (0.3, 0.6, 0.9)
@@ -46,7 +46,8 @@ _TIMED = (0.3, 0.6, 0.9)
 _LEAST_SAVING = 0.002
 _LEAST_FIXED = 0.15  # of the time, for all that is not a weight's product
 _FEWEST_KEPT, _MOST_COUNTS = 0.05, 64  # of a group's units; of its options
-_COMPARED_SPARSITY = 0.6
+_COMPARED_SPARSITY, _COMPARED_SAMPLES = 0.6, 128
+_CLEARLY_WORSE = 1.1  # K-FAC wins on most models, and the comparison is noisy
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Measurements:
         batches: As many as there is time to calibrate each trial on.
         traced: The model's channels, unless none can be cut; `why_uncut` then says why.
         fits: Each measured weight at the lowest of the levels, fitted to the dense model's inputs.
-        fishers: For calibrating by K-FAC; none if that is no better than ADMM.
+        fishers: For calibrating by K-FAC; none if ADMM is clearly better.
         has_gradients: False if the model's backward pass has failed, or reached no layer.
     """
 
@@ -155,7 +156,7 @@ class Measurements:
                 self.rankings = costs.effects(list(costs.rankings), self._targets)
             self.clock.note(f"measured {len(self.rankings)} groups of channels")
 
-    def choose_solver(self) -> None:
+    def choose_solver(self, to_probe: Sequence[Batch]) -> None:
         """Prune some layers at once by ADMM and by K-FAC, and keep the Fishers if those help."""
         model, levels, clock = self.scope.profile.model, self.scope.levels, self.clock
         weights = [w for w, own in self._layers.items() if own.ways[-1].sparsity]
@@ -174,13 +175,14 @@ class Measurements:
                 for found, fisher in zip(changes, (None, fishers[selector_for(weight)])):
                     if fit := own.fit_of(admm(replace(problem, fisher=fisher))):
                         found += [(weight.tensor, fit.values), (own.bias, fit.bias)]
-            distances = []
+            probes, distances = first_samples(to_probe, _COMPARED_SAMPLES), []
+            targets = Targets(model, clock.at_most(_FOR_SOLVERS * clock.limit / 3, probes))
             for found in changes:
                 with holding(found):
-                    distances.append(self._targets.distance_of(model, power=0.5))
+                    distances.append(targets.distance_of(model, power=0.5))
         ratio = distances[1] / distances[0] if 0 < distances[0] < inf else 1
         clock.note(f"K-FAC leaves {ratio:.2f} of ADMM's error in {len(changes[0]) // 2} weights")
-        if ratio < 1:
+        if ratio < _CLEARLY_WORSE:
             self.fishers = fishers
             for weight in weights:
                 curve = self._layers[weight].curve

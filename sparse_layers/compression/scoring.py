@@ -97,11 +97,15 @@ class TaskScorer:
 
     def steer(self, model: nn.Layer) -> Score:
         """Return the score that the verdict should give, from other samples."""
-        part, later = self._steering, count_samples(self._verdict.batches)
-        return _score_of(self._judge.drop(model, part.batches, part.answers, later))
+        return _score_of(self._steering_drop(model, count_samples(self._verdict.batches)))
+
+    def _steering_drop(self, model: nn.Layer, later: int | None = None) -> Drop:
+        return self._judge.drop(model, self._steering.batches, self._steering.answers, later)
 
     def verdict(self, model: nn.Layer, is_fitted: bool) -> Score:
-        """Return the final score. A model that no data has shaped is judged on more of it."""
+        """Return the final score. A model that no data has shaped may be judged on any of it."""
+        if not is_fitted and 2 * (early := self._steering_drop(model)).bound <= self._max_drop:
+            return _score_of(early)
         parts = [self._verdict] if is_fitted else [self._verdict, self._steering]
         batches, answers = (
             [b for p in parts for b in p.batches],

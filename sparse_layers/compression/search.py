@@ -70,7 +70,7 @@ class Search:
         uniform = self._try_uniform() if self.scope.levels else None
         found.measure_channels()
         uniform = uniform if self.scope.levels else self._try_uniform()
-        found.choose_solver()
+        found.choose_solver(scorer.to_probe)
         found.release()
         has_int8 = any(candidate.holds for candidate in candidates[1:])
         while not self._follow(found.options(not found.why_uncut), has_int8, uniform, scorer):

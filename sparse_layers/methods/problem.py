@@ -68,13 +68,16 @@ class Problem:
 
     def error(self, pruned: Tensor) -> float:
         """Return the size of the change in the outputs over their own size, without the drift."""
+        return float((self._cost(self.weight - pruned) / (self._own_cost or 1)) ** 0.5)
 
-        def cost(change: Tensor) -> float:
-            change = change * self.fisher.scale if self.fisher else change
-            weighed = self.fisher.matrix @ change if self.fisher else change
-            return max(0.0, float((weighed * (change @ self.second_moment)).sum()))
+    @cached_property
+    def _own_cost(self) -> float:
+        return self._cost(self.weight)
 
-        return float((cost(self.weight - pruned) / (cost(self.weight) or 1)) ** 0.5)
+    def _cost(self, change: Tensor) -> float:
+        change = change * self.fisher.scale if self.fisher else change
+        weighed = self.fisher.matrix @ change if self.fisher else change
+        return max(0.0, float((weighed * (change @ self.second_moment)).sum()))
 
     def scaled_hessian(self) -> tuple[Tensor, Tensor]:
         """Return the size of each input, and the damped second moment of the inputs over that."""
