@@ -40,7 +40,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         sl.export(sl.load_program(options.model), path := f"{folder}/dense.onnx")
         runs = {BASE: runtimes.openvino(path, "f32"), "ONNX Runtime": runtimes.onnx_runtime(path)}
-    runs |= {name: runtimes.predictor(f"{name}/inference", False) for name in options.folders}
+    for name in options.folders:
+        is_onnx = name.endswith(".onnx")
+        runs[name] = (
+            runtimes.onnx_runtime(name)
+            if is_onnx
+            else runtimes.predictor(f"{name}/inference", False)
+        )
     line = {"x": tests["short"][0][:1]}
     times = runtimes.race(
         {name: partial(run, line) for name, run in runs.items()}, 3, options.rounds
