@@ -26,8 +26,9 @@ from ..data.padding import TokenMask
 from ..deploy import onnx_models
 from ..deploy.kernels.accelerate import check_on_cpu, is_int8
 from ..deploy.kernels.building import load_kernels
-from ..deploy.kernels.convert import DEFAULT_MAX_ERROR, convert_within_error
-from ..deploy.kernels.profile import profile
+from ..deploy.kernels.convert import DEFAULT_MAX_ERROR, Conversion, convert, convert_within_error
+from ..deploy.kernels.plan import plan_kernels
+from ..deploy.kernels.profile import Profile, profile
 from ..deploy.serving import Exports
 from ..evaluation.tasks.reading import metric_name
 from ..model.copies import inference_copy, namesakes, unwrapped
@@ -153,19 +154,17 @@ def compress(
         own = namesakes(costs.model, [*plan.weights(), *plan.dense])
         weights = [own[weight] for weight in plan.weights() if weight in own]
         verifier.add("dense", dense, sparsity := sparsity_of(costs.model, weights))
-        models, unrounded, start = (
-            {"dense": dense if source is model else source},
-            [],
-            clock.elapsed,
-        )
-        if costs.is_int8:
-            fast, kernels, _ = convert_within_error(costs, DEFAULT_MAX_ERROR)
-            float32 = {
+        models, unrounded = {"dense": dense if source is model else source}, []
+        start = clock.elapsed
+        for name, (fast, kernels, _) in _dense_int8(costs):
+            left = {
                 id(c.costs.weight.tensor) for c in kernels.choices if c.entry.precision != "int8"
             }
-            unrounded = [weight for weight in own.values() if id(weight.tensor) in float32]
-            if verifier.add("dense int8", fast, sparsity, is_fitted=False) <= max_drop:
-                models["dense int8"] = fast
+            unrounded = [weight for weight in own.values() if id(weight.tensor) in left]
+            start = clock.elapsed
+            if verifier.add(name, fast, sparsity, is_fitted=False) <= max_drop:
+                models[name] = fast
+                break
         # Room for the last candidate's two checks, which take about as long, and for timing all.
         checking = profiling + clock.elapsed - start if costs.is_int8 else clock.elapsed / 2
         clock.limit -= 2 * checking + min(0.2 * seconds, 15 + checking / 2)
@@ -205,6 +204,15 @@ def compress(
         "paddle" if runtime == "kernels" and not has_packed_layers(fast) else runtime
     ]
     return Compression(fast, sparse, tuple(verifier.candidates), best, lines, parts, next_step)
+
+
+def _dense_int8(costs: Profile) -> Iterator[tuple[str, Conversion]]:
+    """Yield the model wholly in int8, and then without the layers that `accelerate` would spare."""
+    if costs.is_int8:
+        yield "dense int8", (whole := convert(costs, plan_kernels(costs, inf, ())))
+        partly = convert_within_error(costs, DEFAULT_MAX_ERROR)
+        if len(partly.plan.int8_choices) < len(whole.plan.int8_choices):
+            yield "partly int8", partly
 
 
 def _checked_runtime(portable: object, shrink: object) -> str:

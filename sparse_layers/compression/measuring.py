@@ -166,7 +166,9 @@ class Measurements:
             fishers = measure_fishers(model, weights, self.batches, clock.tick)
             self.has_gradients = bool(fishers) or len(weights) < 2
             compared = [weight for weight in weights if selector_for(weight) in fishers]
-            compared.sort(key=_longest_side)
+            # The quickest to solve come first, from all depths of the model.
+            order = np.random.default_rng(0).permutation(len(compared))
+            compared = sorted((compared[index] for index in order), key=_longest_side)
             changes: Sequence[list[tuple[Tensor | None, Tensor | None]]] = [], []
             for weight in clock.at_most(_FOR_SOLVERS * clock.limit, compared):
                 clock.tick(1, "comparing solvers", weight.main_use.owner.name)

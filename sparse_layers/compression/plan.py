@@ -132,17 +132,14 @@ def first_trial(settings: Sequence[Setting], cost: float) -> int | None:
 
 
 def next_trial(
-    settings: Sequence[Setting],
-    drops: Mapping[int, float],
-    max_drop: float,
-    aim: float,
-    exponent: float,
+    settings: Sequence[Setting], drops: Mapping[int, float], max_drop: float, aim: float
 ) -> int | None:
     """Return the index of the setting whose drop should be `aim` times the allowed one, or None.
 
+    Until two trials bracket that drop, it is taken to be in proportion to the cost.
+
     Args:
         drops: The drop of each setting that was tried, by its index; at least one.
-        exponent: The drop is taken to grow as the cost to this power, until two trials bracket it.
     """
     low = max((index for index, drop in drops.items() if drop <= max_drop), default=0)
     high = min((index for index in drops if index > low), default=len(settings))
@@ -153,7 +150,7 @@ def next_trial(
     if len(known) == 2:
         cost = np.interp(wanted, found, costs)
     else:
-        cost = costs[0] + min((wanted - found[0]) / exponent, log(_LARGEST_GROWTH))
+        cost = costs[0] + min(wanted - found[0], log(_LARGEST_GROWTH))
     return _nearest(settings, cost, low, high)
 
 

@@ -56,7 +56,6 @@ class TaskScorer:
     Attributes:
         to_fit: The batches to calibrate on. The first, which is the default example, is among them.
         to_probe: Other batches, to measure the layers' costs on.
-        exponent: The power of a setting's cost with which its drop should grow.
 
     Raises:
         ValueError: If the metric does not suit the outputs, or the data could not show `max_drop`.
@@ -71,7 +70,6 @@ class TaskScorer:
             _Part(verdict),
         )
         self.to_probe = steering
-        self.exponent = 0.6 if any(task.is_counted for task in self._judge.tasks) else 1.0
         self._needed = self._judge.samples_needed(max_drop)
         if count_samples(verdict) < self._needed:
             total, given = ceil(self._needed / 0.4), count_samples(batches)
@@ -126,8 +124,6 @@ def _score_of(drop: Drop) -> Score:
 
 class FunctionScorer:
     """Scores a model by the user's function, which has its own samples. Higher is better."""
-
-    exponent = 0.6
 
     def __init__(self, function: ScoreFunction, batches: Sequence[Batch], max_drop: float) -> None:
         self._function, self._max_drop, self.to_fit = function, max_drop, shuffled(batches)

@@ -26,7 +26,9 @@ _MOST_TRIALS, _MOST_EPOCHS, _FINALISTS = 8, 4, 3
 _AIM, _LAST_AIM = 0.8, 0.65  # of the allowed drop; the second if no trial holds and time is short
 _NEAR_MISS = 1.5  # times the allowed drop; distilling seldom wins back more
 _UNIFORM_CHANNELS = replace(CHANNELS, sparsity=0.25)
-_ROUGHNESS = 2  # the cost of a model from stored statistics, over that of a trial
+# The line favours the costs that were measured too low, so it reaches the uniform model's drop at
+# this share of that model's cost.
+_OPTIMISM = 0.6
 # What shrinking or the user's metric may raise, if the model must keep its class or its sizes.
 _SHRINKING_ERRORS = (AttributeError, RuntimeError, TypeError, ValueError)
 
@@ -73,7 +75,7 @@ class Search:
         found.choose_solver(scorer.to_probe)
         found.release()
         has_int8 = any(candidate.holds for candidate in candidates[1:])
-        while not self._follow(found.options(not found.why_uncut), has_int8, uniform, scorer):
+        while not self._follow(found.options(not found.why_uncut), has_int8, uniform):
             self.clock.note("going on with all channels")
         if self._near_miss:
             self._distill(self._near_miss, scorer)
@@ -88,7 +90,8 @@ class Search:
         if not is_pruned(setting):
             return None
         drop = self._verify("uniform", setting, partial(from_statistics, setting, self.found))
-        return None if drop is None else (_ROUGHNESS * setting.cost, drop)
+        self._near_miss = None  # a trial would do better than distilling it
+        return None if drop is None else (_OPTIMISM * setting.cost, drop)
 
     def _ways(self, options: Options, sparsity: float) -> dict[Weight, Way]:
         """Return dense int8's way for each weight, with this sparsity where that is on offer."""
@@ -99,14 +102,10 @@ class Search:
         return ways
 
     def _follow(
-        self,
-        options: Options,
-        has_int8: bool,
-        uniform: tuple[float, float] | None,
-        scorer: TaskScorer | FunctionScorer,
+        self, options: Options, has_int8: bool, uniform: tuple[float, float] | None
     ) -> bool:
         """Run trials along the best settings. Return False if the model could not be shrunk."""
-        clock, max_drop, exponent = self.clock, self.verifier.max_drop, scorer.exponent
+        clock, max_drop = self.clock, self.verifier.max_drop
         start, *line = options.line()
         known = [trial.setting for trial in self.held]
         known += [options.setting(self._ways(options, 0))] * has_int8
@@ -114,7 +113,7 @@ class Search:
         settings = [start, *(setting for setting in line if setting.seconds < start.seconds)]
         cost, drop = uniform or (settings[len(settings) // 2].cost, max_drop)
         growth = (_LAST_AIM * max_drop + 1e-12) / min(max(drop, 0.1 * max_drop, 1e-12), 1e6)
-        index, drops = first_trial(settings, cost * growth ** (1 / exponent)), dict[int, float]()
+        index, drops = first_trial(settings, cost * growth), dict[int, float]()
         while index is not None:
             self._count, began, setting = self._count + 1, clock.elapsed, settings[index]
             prune = partial(calibrated, setting, self.found)
@@ -123,7 +122,7 @@ class Search:
             drops[index], duration = found, self._pruned_at - began
             aim = _AIM if self.held or clock.left > 2 * duration else _LAST_AIM
             is_last = self._count >= _MOST_TRIALS
-            index = None if is_last else next_trial(settings, drops, max_drop, aim, exponent)
+            index = None if is_last else next_trial(settings, drops, max_drop, aim)
             if clock.left < duration:
                 break
         self.ran_out = index is not None

@@ -15,6 +15,7 @@ import sparse_layers as sl
 from sparse_layers._utils.progress import Clock
 from sparse_layers.cli import main
 from sparse_layers.compression import applying, scoring, search, verification
+from sparse_layers.compression import compress as compressing
 from sparse_layers.deploy.serving import Exports
 from sparse_layers.evaluation.drops import Judge
 from sparse_layers.evaluation.predictors import Predictor
@@ -176,6 +177,24 @@ def test_a_trial_that_fails_its_verdict_is_not_returned(monkeypatch):
 
     assert result.best.name == "dense int8"
     assert 0.9 in [candidate.score for candidate in result.candidates]
+
+
+@pytest.mark.parametrize(("allowed", "winner"), [(3, "dense int8"), (2, "partly int8")])
+def test_the_score_and_not_a_layers_error_decides_what_is_int8(allowed, winner, monkeypatch):
+    model = mlp()
+    errors = [
+        s.int8_error
+        for s in sl.report(sl.accelerate(model, DATA[0], precision="int8", tune=False)).layers
+    ]
+    monkeypatch.setattr(compressing, "DEFAULT_MAX_ERROR", 0.999 * max(errors))
+
+    def metric(candidate):
+        return -sum(layer.precision == "int8" for layer in sl.report(candidate).layers)
+
+    with pytest.warns(sl.SparsityWarning, match="not pruned"):
+        result = sl.compress(model, DATA, metric=metric, max_drop=allowed, minutes=1e-9)
+
+    assert (result.best.name, result.best.score) == (winner, -allowed)
 
 
 def test_a_result_that_is_no_faster_is_no_gain(monkeypatch):

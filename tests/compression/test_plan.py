@@ -61,24 +61,22 @@ def test_nothing_is_tried_for_a_gain_within_the_noise():
 
 
 @pytest.mark.parametrize(
-    ("drops", "exponent", "expected"),
+    ("drops", "expected"),
     [
-        ({8: 0.005}, 1, 9),  # twice the cost is allowed
-        ({8: 0.005}, 0.5, 10),  # and four times, if the drop grows as its root
-        ({8: 1e-9}, 1, 10),  # but never over five times
-        ({8: 0.08}, 1, 5),
-        ({8: float("inf")}, 1, 1),
-        ({4: 0.001, 12: 0.1}, 1, 8),  # halfway between, whatever the exponent
-        ({4: 0.001, 12: 0.1}, 0.1, 8),
-        ({4: 0.001, 6: 0.1, 12: 0.1}, 1, 5),
-        ({4: 0.1, 8: 0.005}, 1, 9),  # a trial that holds outranks a milder one that failed
-        ({8: 0.005, 9: 0.02}, 1, None),
-        ({19: 0.0}, 1, None),
-        ({1: 0.5}, 1, None),
+        ({8: 0.005}, 9),  # twice the cost is allowed
+        ({8: 1e-9}, 10),  # but never over five times
+        ({8: 0.08}, 5),
+        ({8: float("inf")}, 1),
+        ({4: 0.001, 12: 0.1}, 8),  # halfway between
+        ({4: 0.001, 6: 0.1, 12: 0.1}, 5),
+        ({4: 0.1, 8: 0.005}, 9),  # a trial that holds outranks a milder one that failed
+        ({8: 0.005, 9: 0.02}, None),
+        ({19: 0.0}, None),
+        ({1: 0.5}, None),
     ],
 )
-def test_the_next_trial_aims_at_the_allowed_drop(drops, exponent, expected):
-    assert next_trial(LINE, drops, 0.01, 1, exponent) == expected
+def test_the_next_trial_aims_at_the_allowed_drop(drops, expected):
+    assert next_trial(LINE, drops, 0.01, 1) == expected
 
 
 @given(st.floats(0.3, 2), st.floats(1.1, 18.9), st.integers(1, 19))
@@ -87,6 +85,6 @@ def test_trials_end_at_the_fastest_setting_that_holds(power, border, first):
     while index is not None:
         assert index not in drops
         drops[index] = 0.01 * 2 ** (power * (index - border))
-        index = next_trial(LINE, drops, 0.01, 0.85, 1)
+        index = next_trial(LINE, drops, 0.01, 0.85)
 
     assert max(index for index, drop in drops.items() if drop <= 0.01) == int(border + 1e-12)
