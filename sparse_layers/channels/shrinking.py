@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,17 +16,17 @@ from .. import _paddle
 from .._utils.arrays import Array
 from .._utils.tensors import to_array
 from .._utils.warnings import warn
-from ..data.examples import arguments_of
+from ..data.examples import arguments_of, is_tensor_or_array
 from ..evaluation.running import call
 from ..graph.graph import Graph
 from ..graph.layers.assembling import as_layer
 from ..graph.layers.constants import Constant, constants_of
-from ..graph.layers.loaded import LoadedProgram
+from ..graph.layers.loaded import LoadedProgram, Source
 from ..model.copies import inference_copy, unwrapped
 from ..model.layer_types import FROM_JIT_LOAD, has_packed_layers
 from ..model.masking import check_before_shipping
 from ..model.weights import list_layers, list_weights
-from ..tracing.examples import feed_for, specs_for, trace_example
+from ..tracing.examples import feed_for, positional_names, specs_for, trace_example
 from ..tracing.input_specs import InputSpecs
 from ..tracing.probes import Feed, NoInput, made_up_feeds, probe_of, run_graph, with_outputs
 from ..tracing.saving import graph_of
@@ -111,7 +113,10 @@ def _shrunk(
     if input_spec is None and not is_loaded:
         if example is None:
             raise TypeError("shrink traces the model, so it needs input_spec or example=")
-        input_spec = _open_specs(model, example)
+        *wider, input_spec = _open_specs(model, example)
+        for specs in wider:
+            with suppress(ValueError):
+                return _shrunk(model, specs, example, pdmodel)
     with inference_copy(model) as copy, _paddle.without_tf32():
         outputs = None if example is None else call(copy, example)
         graph = graph_of(copy, input_spec, pdmodel)
@@ -125,21 +130,41 @@ def _shrunk(
         _check_same_results(units, removal.removed, smaller)
         small = as_layer(smaller)
     small.eval()
-    small.keeps_input_names = is_loaded and unwrapped(model).keeps_input_names
+    small.source = unwrapped(model).source if is_loaded else _source(model, small, example)
     if example is not None:
         small.return_like(outputs)
     return small, bool(removal.removed.any())
 
 
-def _open_specs(model: nn.Layer, example: Any) -> InputSpecs:
-    """Return specs for an example, which leave open every size that no constant fixes."""
+def _open_specs(model: nn.Layer, example: Any) -> list[InputSpecs]:
+    """Return specs for an example that leave open every size that no stored tensor fixes.
+
+    Others follow that also fix what a computed constant does, for a model that needs them to trace.
+    """
     args, kwargs = arguments_of(example)
-    if not all(isinstance(each, (paddle.Tensor, np.ndarray)) for each in (*args, *kwargs.values())):
+    if not all(each is None or is_tensor_or_array(each) for each in (*args, *kwargs.values())):
         raise ValueError("an example with other arguments than tensors needs an input_spec too")
     units = Units(trace_example(model, example))
-    return specs_for(
-        model, example, lambda name, axis: not units.is_sized_by_constant((name, axis))
+    stored, constants = units.probe.graph.stored.keys(), units.probe.constants.keys()
+    first, second = (
+        specs_for(model, example, partial(_is_open, units, keys))
+        for keys in (stored & constants, constants)
     )
+    return [first] if repr(first) == repr(second) else [first, second]
+
+
+def _is_open(units: Units, keys: Iterable[Hashable], name: str, axis: int) -> bool:
+    return not units.is_sized_by(keys, (name, axis))
+
+
+def _source(model: nn.Layer, small: LoadedProgram, example: Any) -> Source:
+    arguments, names = positional_names(model), {spec.name for spec in small.inputs}
+    if not names <= set(arguments):
+        return Source()
+    args, kwargs = ((), {}) if example is None else arguments_of(example)
+    given = {**dict(zip(arguments, args)), **kwargs}
+    unused = (k for k in given if k not in names and is_tensor_or_array(given[k]))
+    return Source(tuple(arguments), tuple(unused))
 
 
 def _check_same_results(units: Units, removed: Array, smaller: Graph) -> None:

@@ -7,7 +7,7 @@ of a convolution with its norm and its readers' columns, or all of an attention 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -83,9 +83,10 @@ class Units:
         """Return why an axis has no unit."""
         return self._reasons.get(self._root((value, axis)), "there is only one")
 
-    def is_sized_by_constant(self, axis: Axis) -> bool:
-        """Whether an axis must have the length of an axis of a weight, or of another constant."""
-        return self._sets.root(axis) in self._of_constants
+    def is_sized_by(self, keys: Iterable[Hashable], axis: Axis) -> bool:
+        """Whether an axis must have the length of an axis of one of these values."""
+        axes = ((key, own) for key in keys for own in range(len(self.probe.shapes[key])))
+        return self._sets.root(axis) in map(self._sets.root, axes)
 
     def _root(self, place: tuple[Value, int]) -> Axis:
         return self._sets.root(_axis(place))

@@ -67,7 +67,9 @@ def _program_of(words: Sequence[str]) -> tuple[Callable[[], object], list[str], 
         del words[0]
     if is_python and words[:1] == ["-m"] and words[1:]:
         return partial(runpy.run_module, words[1], None, "__main__", True), words[1:], os.getcwd()
-    if not words or words[0].startswith("-"):
+    if words and words[0].startswith("-"):
+        raise ValueError(f'the command runs in this process, so leave out "{words[0]}"')
+    if not words:
         raise ValueError("give a command after --, as in: record seen -- python serve.py photos")
     script = Path(words[0] if is_python else shutil.which(words[0]) or words[0])
     if not script.is_file():

@@ -254,7 +254,8 @@ def _why_not_pruned(
     elif search.ran_out:
         yield "the time ran out before a sparse model held, so the result is not pruned"
     elif not search.scope.levels:
-        yield "no channel can be cut within this drop, so the result is not pruned"
+        within = "" if search.found.why_uncut else " within this drop"
+        yield f"no channel can be cut{within}, so the result is not pruned"
     else:
         yield "sparsity adds nothing within this drop, so the result is not pruned"
     if best is candidates[0]:

@@ -156,7 +156,8 @@ class Search:
         except _SHRINKING_ERRORS as error:
             if not _cuts(setting):
                 raise
-            self.found.why_uncut = f"the shrunk model failed. {type(error).__name__}: {error}"
+            cause = error.__cause__ or error
+            self.found.why_uncut = f"the shrunk model failed. {type(cause).__name__}: {cause}"
             return None
         trial = Trial(name, setting, sparse, fast)
         if drop <= max_drop:

@@ -86,7 +86,16 @@ class DataFiles:
         batches = [part.split(checked_batch_size(size)) for part in self._parts]
         ordered = sorted(batches, key=lambda own: own[0].size / own[0].samples)
         middle = np.searchsorted(np.cumsum(list(map(len, ordered))), sum(map(len, ordered)) / 2)
-        return dict(ordered[middle][0].inputs)
+        part = ordered[middle][0].inputs
+        if any(spec.shape[0] != -1 for spec in part.arrays if spec.shape[1:]):
+            return dict(part)
+        shapes = {
+            spec.name: (size, *part[spec.name].shape[1:])
+            for spec in part.arrays
+            if spec.shape[:1] == (-1,)
+        }
+        # Samples are repeated if too few have that size, as in a recording of single ones.
+        return {name: np.resize(a, shapes.get(name, a.shape)) for name, a in part.items()}
 
     @staticmethod
     def _batch_size(part: _Samples, most: int) -> int:

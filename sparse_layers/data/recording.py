@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,12 +26,14 @@ class Recording:
         model: Its program's file, or its folder.
     """
 
-    def __init__(self, model: Path, file: Path) -> None:
+    def __init__(self, model: Path, file: Path, process: int) -> None:
         self.model, self.file, self.calls, self.samples = model, file, 0, 0
         self._archive: zipfile.ZipFile | None = None
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock, self._is_closed, self._process = threading.Lock(), False, process
 
     def add(self, feed: Mapping[str, Array]) -> None:
+        if os.getpid() != self._process:
+            return
         with self._lock, uninterrupted():
             if self._is_closed or not feed:
                 return
@@ -48,13 +51,14 @@ class Recording:
     def close(self) -> None:
         with self._lock, uninterrupted():
             self._is_closed = True
-            if self._archive:
+            if self._archive and os.getpid() == self._process:
                 self._archive.close()
 
 
 @contextmanager
 def recording(folder: Path) -> Iterator[dict[Path, Recording]]:
     """Record every predictor that this process makes inside the block, and yield each model's."""
+    process = os.getpid()  # a forked worker must leave the files alone
     create, recordings = paddle.inference.create_predictor, dict[Path, Recording]()
 
     def create_recorded(config: Any) -> _Predictor:
@@ -64,7 +68,7 @@ def recording(folder: Path) -> Iterator[dict[Path, Recording]]:
             stem = model.name if model.is_dir() else model.parent.name
             files = (folder / f"{stem}{f'-{n}' * (n > 1)}.npz" for n in count(1))
             taken = {each.file for each in recordings.values()}
-            recordings[model] = Recording(model, next(f for f in files if f not in taken))
+            recordings[model] = Recording(model, next(f for f in files if f not in taken), process)
         return _Predictor(create(config), recordings[model])
 
     try:

@@ -82,11 +82,15 @@ def feed_for(graph: Graph, model: nn.Layer, example: Any) -> Feed:
     return dict(zip(names, tensors.values()))
 
 
+def positional_names(model: nn.Layer) -> list[str]:
+    parameters = inspect.signature(unwrapped(model).forward).parameters.values()
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
 def _named(model: nn.Layer, example: Any) -> Any:
     """Return an example's list or dict of arguments, with a named spec for each tensor."""
     given = as_tensors(example, model)
-    parameters = inspect.signature(unwrapped(model).forward).parameters.values()
-    own = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    own = positional_names(model)
     if isinstance(given, Mapping):  # in forward's order, so that a call by position fits too
         return named({**{name: given[name] for name in own if name in given}, **given}, "")
     return list(map(named, arguments_of(given)[0], chain(own, map("input_{}".format, count()))))

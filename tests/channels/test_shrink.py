@@ -284,3 +284,46 @@ def test_the_copy_is_called_and_exported_as_the_class_is(tmp_path):
     assert_same(called(small, [one, other]), expected)
     sl.export(small, tmp_path / "net", [InputSpec([None, 4], name=name) for name in "ab"])
     assert_same(served(tmp_path, {"a": one, "b": other}), expected)
+
+
+class Pooled(nn.Layer):
+    """The positions meet the mask, so at a traced length they seem to fix its length."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.positions = nn.Embedding(20, 4), nn.Embedding(32, 4)
+        self.body = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 4))
+
+    def forward(self, ids, types=None, mask=None):
+        x = self.body(self.words(ids) + self.positions(paddle.arange(ids.shape[1])))
+        x = x * mask.reshape([mask.shape[0], mask.shape[1], 1]) * mask.unsqueeze(2)
+        return x.sum(axis=1) / mask.shape[1]
+
+
+def tokens(length):
+    return {"ids": np.arange(2 * length).reshape(2, -1) % 20, "mask": noise(2, length)}
+
+
+@pytest.mark.parametrize("example", [tokens(7), (tokens(7)["ids"], None, tokens(7)["mask"])])
+def test_an_example_fixes_no_length_and_optional_arguments_stay(example, tmp_path):
+    model, feed = sl.sparsify(Pooled(), sl.Channels(0.5), example=example), tokens(14)
+    ids, mask = map(paddle.to_tensor, feed.values())
+
+    small = sl.shrink(model, example=example)
+
+    expected = [values(model(ids, mask=mask))]
+    for outputs in (small(ids, None, mask), small(mask=mask, types=None, ids=ids)):
+        assert_same([values(outputs)], expected)
+    specs = [InputSpec([None, None], "int64", "ids"), None, InputSpec([None, None], name="mask")]
+    sl.export(small, tmp_path / "net", specs)
+    assert_same(served(tmp_path, feed), expected)
+    with pytest.raises(TypeError, match="the model takes"):
+        small(ids, ids, mask)
+
+
+def test_a_size_that_the_trace_has_fixed_is_refused_if_it_changes():
+    model = sl.sparsify(Pooled(), sl.Channels(0.5), example=tokens(7))
+    small = sl.shrink(model, {name: paddle.to_tensor(x) for name, x in tokens(7).items()})
+
+    with pytest.raises(ValueError, match=r"traced with the shape \[2, 7\]"):
+        small(**{name: paddle.to_tensor(x) for name, x in tokens(14).items()})

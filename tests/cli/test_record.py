@@ -14,6 +14,7 @@ from sparse_layers.data.files import open_data
 from sparse_layers.graph.graph import Input
 
 INPUTS = [Input("x", (-1, 4), "float32"), Input("ids", (-1, -1), "int64")]
+STORED = ROOT / "tests" / "stored" / "recording-v1.npz"
 SCRIPT = """
 import glob, sys
 import numpy as np
@@ -85,6 +86,7 @@ def test_a_program_that_ends_badly_keeps_what_it_has_fed(end, code, tmp_path):
     [
         (["seen"], "give a command"),
         (["seen", "--", "python", "other.py"], "no script or command"),
+        (["seen", "--", "python", "-u", "serve.py"], 'leave out "-u"'),
         (["seen", "--", "sh", "-c", "true"], "no Python program"),
         (["seen", "--", "python", "serve.py", "pass"], "nothing was recorded"),
         (["one", "--", "python", "serve.py", "pass", "one/net"], "exists already"),
@@ -97,5 +99,22 @@ def test_mistakes_are_named_and_leave_nothing(arguments, message, tmp_path, caps
     assert not (tmp_path / "seen").exists()
 
 
+def test_a_forked_worker_leaves_the_recording_whole(tmp_path):
+    fork = (
+        "import multiprocessing; process = multiprocessing.get_context('fork').Process;"
+        "worker = process(target=lambda: [predictor._record(None) for _ in range(99)]);"
+        "worker.start(); worker.join(); sys.exit(worker.exitcode)"
+    )
+
+    assert main(["record", "seen", "--", "serve.py", fork, "one/net"]) == 0
+
+    assert calls_in(tmp_path / "seen" / "net.npz") == FED
+
+
+def test_the_example_has_the_batch_size_although_the_calls_were_smaller():
+    with open_data([STORED], INPUTS, STORED) as data:
+        assert [len(array) for array in data.example(8).values()] == [8, 8]
+
+
 def test_a_stored_recording_opens():
-    assert calls_in(ROOT / "tests" / "stored" / "recording-v1.npz") == FED
+    assert calls_in(STORED) == FED

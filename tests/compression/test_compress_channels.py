@@ -137,7 +137,7 @@ def test_a_portable_result_needs_no_kernels(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("model", [lambda: nn.Linear(32, 64), mlp], ids=["no group", "too dear"])
 def test_it_says_so_if_nothing_can_be_cut(model):
-    with pytest.warns(sl.SparsityWarning, match="no channel can be cut within this drop"):
+    with pytest.warns(sl.SparsityWarning, match="no channel can be cut"):
         result = sl.compress(model(), DATA, metric="cosine", max_drop=1e-7, portable=True)
 
     assert result.best.name == "dense"

@@ -9,7 +9,7 @@ from inspect import Parameter, Signature
 from itertools import count
 from keyword import iskeyword
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import nn, static
@@ -28,6 +28,18 @@ class _Output:
     """The place of one of a graph's outputs in what a model returns."""
 
     index: int
+
+
+class Source(NamedTuple):
+    """How the class that a copy was traced from is called.
+
+    Attributes:
+        arguments: Its `forward`'s arguments in order, if the graph's inputs are among them.
+        unused: Those that the trace was given, and that no output depends on.
+    """
+
+    arguments: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
 
 
 class _Interpreter:
@@ -53,8 +65,8 @@ class _Interpreter:
 
     @paddle.jit.not_to_static
     @_paddle.hidden_from_sot
-    def run(self, model: nn.Layer, given: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        values = self._bind(given, named)
+    def run(self, model: LoadedProgram, given: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        values = self._bind(given, named, model.source)
         steps = zip(self.graph.operators, self._functions, self._reads, self._expiring)
         for op, function, reads, expiring in steps:
             operands = [values[key] for key in reads]
@@ -70,11 +82,18 @@ class _Interpreter:
             )
         return outputs if len(outputs) > 1 else outputs[0]
 
-    def _bind(self, given: Sequence[Any], named: Mapping[str, Any]) -> dict[Hashable, Any]:
+    def _bind(
+        self, given: Sequence[Any], named: Mapping[str, Any], source: Source | None
+    ) -> dict[Hashable, Any]:
         """Return the arguments of a call by input name, and raise if they do not fit."""
         names = [spec.name for spec in self.graph.inputs]
-        values: dict[Any, Any] = {**dict(zip(names, given)), **named}
-        if len(given) + len(named) != len(names) or values.keys() != set(names):
+        arguments, unused = source or Source()
+        values: dict[Any, Any] = {**dict(zip(arguments or names, given)), **named}
+        is_each_once = len(values) == len(given) + len(named)
+        values = {
+            k: v for k, v in values.items() if k in names or (v is not None and k not in unused)
+        }
+        if not is_each_once or values.keys() != set(names):
             keywords = f" and {list(named)}" if named else ""
             raise TypeError(f"the model takes {names}, got {len(given)} by position{keywords}")
         for name, shape, _ in self.graph.inputs:
@@ -85,6 +104,11 @@ class _Interpreter:
                 raise ValueError(
                     f'the input "{name}" must have the shape {list(shape)}, got {list(value.shape)}'
                 )
+            if source and any(size not in (-1, got) for size, got in zip(shape, value.shape)):
+                raise ValueError(
+                    f'the input "{name}" was traced with the shape {list(shape)}, and got '
+                    f"{list(value.shape)}; give shrink an input_spec that leaves that size open"
+                )
         return values
 
 
@@ -93,18 +117,21 @@ class _Forward:
 
     def __get__(self, model: LoadedProgram | None, cls: type) -> Any:
         if model is None:
-            return _forward_taking(())
-        return MethodType(_forward_taking(tuple(spec.name for spec in model.inputs)), model)
+            return _forward_taking((), False)
+        arguments = model.source.arguments if model.source else ()
+        names = arguments or tuple(spec.name for spec in model.inputs)
+        return MethodType(_forward_taking(names, bool(arguments)), model)
 
 
 @functools.cache
-def _forward_taking(names: tuple[str, ...]) -> Callable[..., Any]:
+def _forward_taking(names: tuple[str, ...], may_be_none: bool) -> Callable[..., Any]:
     def forward(self: LoadedProgram, *inputs: Any, **named: Any) -> Any:
         return self._interpreter.run(self, inputs, named)
 
     if not all(name.isidentifier() and not iskeyword(name) and name != "self" for name in names):
         names = tuple(f"input_{position}" for position in range(len(names)))
-    parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *names)]
+    kind, default = Parameter.POSITIONAL_OR_KEYWORD, None if may_be_none else Parameter.empty
+    parameters = [Parameter("self", kind), *(Parameter(n, kind, default=default) for n in names)]
     vars(forward)["__signature__"] = Signature(parameters)
     return forward
 
@@ -113,10 +140,11 @@ class LoadedProgram(nn.Layer):
     """An inference program as a layer. Call it with its inputs, in order or by name.
 
     Attributes:
-        keeps_input_names: Whether it does so under any `input_spec`, for the clients of its files.
+        source: None for a model from files, whose inputs keep their names under any `input_spec`.
     """
 
-    forward, keeps_input_names = _Forward(), True
+    forward = _Forward()
+    source: Source | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -157,7 +185,7 @@ class LoadedProgram(nn.Layer):
         specs = [given] if isinstance(given, static.InputSpec) or _paddle.is_eager(given) else given
         names = [spec.name for spec in self.inputs]
         is_one_each = isinstance(specs, (list, tuple)) and len(specs) == len(names)
-        if not (is_one_each and self.keeps_input_names):
+        if self.source or not is_one_each:
             return given
         is_named = all(isinstance(s, static.InputSpec) and s.name in names for s in specs)
         dtypes = [str(spec.dtype).rpartition(".")[2].lower() for spec in specs]
