@@ -155,14 +155,14 @@ def compress(
         weights = [own[weight] for weight in plan.weights() if weight in own]
         verifier.add("dense", dense, sparsity := sparsity_of(costs.model, weights))
         models, unrounded = {"dense": dense if source is model else source}, []
-        start = clock.elapsed
+        start, int8_drop = clock.elapsed, inf
         for name, (fast, kernels, _) in _dense_int8(costs):
             left = {
                 id(c.costs.weight.tensor) for c in kernels.choices if c.entry.precision != "int8"
             }
             unrounded = [weight for weight in own.values() if id(weight.tensor) in left]
             start = clock.elapsed
-            if verifier.add(name, fast, sparsity, is_fitted=False) <= max_drop:
+            if (int8_drop := verifier.add(name, fast, sparsity, is_fitted=False)) <= max_drop:
                 models[name] = fast
                 break
         # Room for the last candidate's two checks, which take about as long, and for timing all.
@@ -179,7 +179,7 @@ def compress(
             may_cut=shrink,
             may_prune=not missed,
         )
-        search = Search(scope, unrounded, verifier, clock)
+        search = Search(scope, unrounded, int8_drop, verifier, clock)
         if not missed or (costs.is_int8 and "dense int8" not in models):
             with suppress(OutOfTime):
                 search.run(scorer)

@@ -147,6 +147,15 @@ class Measurements:
         )
         self._fixed = max(seconds - sum(map(min, unpruned)), _LEAST_FIXED * seconds)
 
+    def settle_int8(self, unrounded: Sequence[Weight]) -> None:
+        """Offer only int8 for all other weights, once that is known to cost next to nothing.
+
+        A float32 layer among int8 ones also takes longer than its own time shows.
+        """
+        for weight, own in self._layers.items():
+            if weight not in unrounded and (ways := [way for way in own.ways if way.is_int8]):
+                self._layers[weight] = replace(own, ways=ways, rounding=0.0)
+
     def measure_channels(self) -> None:
         """Rank each group's units by their effect on the outputs."""
         if self.traced:

@@ -36,7 +36,7 @@ class LayerOptions:
     """The ways to run one weight, and what they cost the outputs.
 
     Attributes:
-        ways: The first leaves the weight as it is.
+        ways: The first is the most accurate.
         rounding: The cost of int8.
         axes: For each axis that can lose channels, the share of it that a unit of each group has.
     """

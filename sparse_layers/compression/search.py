@@ -22,7 +22,7 @@ from .plan import Options, Setting, Way, first_trial, next_trial
 from .scoring import FunctionScorer, TaskScorer
 from .verification import Verifier
 
-_MOST_TRIALS, _MOST_EPOCHS, _FINALISTS = 8, 4, 3
+_MOST_TRIALS, _MOST_EPOCHS, _FINALISTS = 8, 2, 3
 _AIM, _LAST_AIM = 0.8, 0.65  # of the allowed drop; the second if no trial holds and time is short
 _NEAR_MISS = 1.5  # times the allowed drop; distilling seldom wins back more
 _UNIFORM_CHANNELS = replace(CHANNELS, sparsity=0.25)
@@ -48,12 +48,14 @@ class Search:
 
     Attributes:
         unrounded: The weights that dense int8 left in float32.
+        int8_drop: What that model loses.
         held: The fastest few trials that may hold. Their times and verdicts are still to come.
         ran_out: Whether the time ran out before the search had settled.
     """
 
     scope: Scope
     unrounded: Sequence[Weight]
+    int8_drop: float
     verifier: Verifier
     clock: Clock
     held: Sequence[Trial] = ()
@@ -66,16 +68,17 @@ class Search:
 
     def run(self, scorer: TaskScorer | FunctionScorer) -> None:
         """Search, or raise `OutOfTime`. The cheap steps come first."""
-        found, candidates = self.found, self.verifier.candidates
+        found, max_drop = self.found, self.verifier.max_drop
         found.collect(scorer.to_fit, scorer.to_probe)
-        found.measure_layers(min(candidate.seconds for candidate in candidates))
+        found.measure_layers(min(candidate.seconds for candidate in self.verifier.candidates))
+        if 2 * self.int8_drop <= max_drop:
+            found.settle_int8(self.unrounded)
         uniform = self._try_uniform() if self.scope.levels else None
         found.measure_channels()
         uniform = uniform if self.scope.levels else self._try_uniform()
         found.choose_solver(scorer.to_probe)
         found.release()
-        has_int8 = any(candidate.holds for candidate in candidates[1:])
-        while not self._follow(found.options(not found.why_uncut), has_int8, uniform):
+        while not self._follow(found.options(not found.why_uncut), uniform):
             self.clock.note("going on with all channels")
         if self._near_miss:
             self._distill(self._near_miss, scorer)
@@ -101,14 +104,12 @@ class Search:
             ways[weight] = offered[0 if weight in self.unrounded else -1]
         return ways
 
-    def _follow(
-        self, options: Options, has_int8: bool, uniform: tuple[float, float] | None
-    ) -> bool:
+    def _follow(self, options: Options, uniform: tuple[float, float] | None) -> bool:
         """Run trials along the best settings. Return False if the model could not be shrunk."""
         clock, max_drop = self.clock, self.verifier.max_drop
         start, *line = options.line()
         known = [trial.setting for trial in self.held]
-        known += [options.setting(self._ways(options, 0))] * has_int8
+        known += [options.setting(self._ways(options, 0))] * (self.int8_drop <= max_drop)
         start = min([start, *known], key=lambda setting: setting.seconds)
         settings = [start, *(setting for setting in line if setting.seconds < start.seconds)]
         cost, drop = uniform or (settings[len(settings) // 2].cost, max_drop)
@@ -130,7 +131,7 @@ class Search:
 
     def _distill(self, trial: Trial, scorer: TaskScorer | FunctionScorer) -> None:
         """Distil a trial that narrowly failed, and verify it again if its loss has fallen."""
-        if any(each.setting.seconds <= trial.setting.seconds for each in self.held):
+        if not self.verifier.could_win(trial.name):
             return
         self.found.fishers = {}
         threads.release_memory()
