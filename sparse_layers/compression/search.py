@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -25,6 +26,7 @@ from .verification import Verifier
 _MOST_TRIALS, _MOST_EPOCHS, _FINALISTS = 8, 2, 3
 _AIM, _LAST_AIM = 0.8, 0.65  # of the allowed drop; the second if no trial holds and time is short
 _NEAR_MISS = 1.5  # times the allowed drop; distilling seldom wins back more
+_FOR_DISTILLING = 0.15  # of the time
 _UNIFORM_CHANNELS = replace(CHANNELS, sparsity=0.25)
 # The line favours the costs that were measured too low, so it reaches the uniform model's drop at
 # this share of that model's cost.
@@ -135,9 +137,10 @@ class Search:
             return
         self.found.fishers = {}
         threads.release_memory()
+        clock = Clock("compress", min(self.clock.left, _FOR_DISTILLING * self.clock.limit))
         try:
-            with threads.using(self.found.threads):
-                inputs = self.scope.profile.model, scorer.to_fit, _MOST_EPOCHS, self.clock
+            with closing(clock), threads.using(self.found.threads):
+                inputs = self.scope.profile.model, scorer.to_fit, _MOST_EPOCHS, clock
                 has_gained = distill_within(trial.sparse, *inputs)
         except BACKWARD_ERRORS:
             self.found.has_gradients = has_gained = False

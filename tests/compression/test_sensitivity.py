@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from paddle import nn
 
 import sparse_layers as sl
-from sparse_layers.compression.plan import Option, upgrades
+from sparse_layers.compression.allocating import Option, upgrades
 from sparse_layers.evaluation.divergence import Divergence
 
 DATA = correlated(8)
