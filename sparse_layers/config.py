@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from os import PathLike
 from typing import Any
 
-from paddle.static import InputSpec
+from paddle import static
 
 from ._utils.arguments import as_keyword, checked_int, parsed_number
 from ._utils.warnings import warn
@@ -73,7 +73,7 @@ def _keywords(mapping: object) -> dict[str, Any]:
         keywords["pattern"] = _pattern(keywords["pattern"], "pattern")
     shape = keywords.get("example")
     if isinstance(shape, (list, tuple)) and all(isinstance(size, (int, str)) for size in shape):
-        keywords["example"] = InputSpec(
+        keywords["example"] = static.InputSpec(
             [checked_int(size, "each size of example") for size in shape]
         )
     return keywords

@@ -9,8 +9,7 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from paddle import nn
-from paddle.static import InputSpec
+from paddle import nn, static
 from ppcls.engine import engine
 from ppcls.utils import logger, save_load
 
@@ -50,7 +49,7 @@ class Engine(engine.Engine):
         self._resumed = settings.get("checkpoints") if mode == "train" else None
         self._weights = self._resumed or settings.get("pretrained_model")
         self._first_eval_epoch = settings.get("start_eval_epoch", 0)
-        self._example = InputSpec([1, *settings.get("image_shape", (3, 224, 224))])
+        self._example = static.InputSpec([1, *settings.get("image_shape", (3, 224, 224))])
         self._model: nn.Layer | None = None
         with _changed(settings, pretrained_model=None):
             super().__init__(config, mode)

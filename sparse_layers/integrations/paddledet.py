@@ -6,8 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import paddle
-from paddle import nn
-from paddle.static import InputSpec
+from paddle import nn, static
 from ppdet import engine
 from ppdet.utils import checkpoint, logger
 
@@ -106,7 +105,7 @@ class Trainer(engine.Trainer):
         with shrinking_exports(output_dir, self._block), plain:
             super().export(output_dir, *args, **kwargs)
 
-    def _example(self) -> list[dict[str, InputSpec]]:
+    def _example(self) -> list[dict[str, static.InputSpec]]:
         """Return the inputs of the exported model, for `Channels` to trace it on."""
         given = self.cfg.get("TestReader", {}).get("inputs_def", {}).get("image_shape") or [
             3,
@@ -115,7 +114,7 @@ class Trainer(engine.Trainer):
         ]
         shape = [size if size and size > 0 else _USUAL_SIDE for size in given[-3:]]
         shapes = {"image": [1, *shape], "im_shape": [1, 2], "scale_factor": [1, 2]}
-        return [{name: InputSpec(own, name=name) for name, own in shapes.items()}]
+        return [{name: static.InputSpec(own, name=name) for name, own in shapes.items()}]
 
     def _prune(self) -> None:
         self._keywords.setdefault("example", self._example())

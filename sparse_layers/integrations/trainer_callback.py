@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import paddle
-from paddle import Tensor, nn
-from paddle.static import InputSpec
+from paddle import Tensor, nn, static
 
 from .. import _paddle
 from ..config import from_config
@@ -65,7 +64,9 @@ class TrainerEvents:
         saved = _saved_state(schedule, args, state.global_step)
         keywords["exclude"] = [*as_list(keywords.get("exclude", ()), "exclude")]
         keywords["exclude"] += _routers(model, keywords.get("force", ()))
-        keywords.setdefault("example", {"input_ids": InputSpec([1, 16], "int64", "input_ids")})
+        keywords.setdefault(
+            "example", {"input_ids": static.InputSpec([1, 16], "int64", "input_ids")}
+        )
         register_stacks(adapters)
         sparsify(model, schedule=schedule, **keywords)
         decorate_updates(trainer["optimizer"])

@@ -235,7 +235,7 @@ def test_an_accelerated_target_takes_its_inputs_by_name(prune, tmp_path):
         (["source", "x.npy"], "exists already"),
         (["source", "x.npy/target"], "no writable folder"),
         (["source", "new/" + "long" * 80], "too long"),
-        (["source", "target.onnx"], "named as ONNX"),
+        (["source", "target.onnx", "--accelerate", "int8"], "named as ONNX"),
         (["source", "target"], "takes --data with several samples"),
         (["source", "target", "--method", "kfac", "--unchecked"], "kfac needs --data"),
         (["source", "target", "--data", "x.npy", "--metric", "map"], "do not suit"),

@@ -105,7 +105,7 @@ def test_no_choice_saves_as_much_for_less_than_each_upgrade(layers):
     chosen = {}
     for key, option in upgrades(dict(enumerate(layers))):
         chosen[key] = option
-        _, saving, cost, _ = np.sum(list(chosen.values()), axis=0)
+        _, saving, cost = np.sum(list(chosen.values()), axis=0)
 
         assert cost == min(other[2] for other in every if other[1] >= saving)
     assert sum(option.saving for option in chosen.values()) == max(other[1] for other in every)
