@@ -156,7 +156,7 @@ def compress(
         verifier.add("dense", dense, sparsity := sparsity_of(costs.model, weights))
         models, unrounded = {"dense": dense if source is model else source}, []
         start, int8_drop = clock.elapsed, inf
-        for name, (fast, kernels, _) in _dense_int8(costs):
+        for name, (fast, kernels, _) in _unpruned(costs):
             left = {
                 id(c.costs.weight.tensor) for c in kernels.choices if c.entry.precision != "int8"
             }
@@ -206,13 +206,16 @@ def compress(
     return Compression(fast, sparse, tuple(verifier.candidates), best, lines, parts, next_step)
 
 
-def _dense_int8(costs: Profile) -> Iterator[tuple[str, Conversion]]:
-    """Yield the model wholly in int8, and then without the layers that `accelerate` would spare."""
-    if costs.is_int8:
-        yield "dense int8", (whole := convert(costs, plan_kernels(costs, inf, ())))
-        partly = convert_within_error(costs, DEFAULT_MAX_ERROR)
-        if len(partly.plan.int8_choices) < len(whole.plan.int8_choices):
-            yield "partly int8", partly
+def _unpruned(costs: Profile) -> Iterator[tuple[str, Conversion]]:
+    """Yield the model on the kernels, with ever fewer layers in int8."""
+    if not costs.is_int8:
+        return
+    yield "dense int8", (whole := convert(costs, plan_kernels(costs, inf, ())))
+    partly = convert_within_error(costs, DEFAULT_MAX_ERROR)
+    if 0 < len(partly.plan.int8_choices) < len(whole.plan.int8_choices):
+        yield "partly int8", partly
+    if not (exact := plan_kernels(costs, inf, (own.weight for own in costs.layers))).is_dense:
+        yield "float32 kernels", convert(costs, exact)  # for its depthwise convolutions
 
 
 def _checked_runtime(portable: object, shrink: object) -> str:

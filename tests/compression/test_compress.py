@@ -197,6 +197,21 @@ def test_the_score_and_not_a_layers_error_decides_what_is_int8(allowed, winner, 
     assert (result.best.name, result.best.score) == (winner, -allowed)
 
 
+def test_depthwise_layers_get_their_kernel_although_int8_loses_too_much():
+    model = nn.Sequential(nn.Conv2D(8, 8, 3, groups=8), nn.Conv2D(8, 4, 1))
+
+    def metric(candidate):
+        return -any(layer.precision == "int8" for layer in sl.report(candidate).layers)
+
+    with pytest.warns(sl.SparsityWarning, match="not pruned"):
+        result = sl.compress(
+            model, [x.reshape(-1, 8, 4, 4) for x in DATA], metric=metric, minutes=1e-9
+        )
+
+    assert result.best.name == "float32 kernels"
+    assert [layer.precision for layer in sl.report(result.fast).layers] == ["float32", None]
+
+
 def test_a_result_that_is_no_faster_is_no_gain(monkeypatch):
     times = iter([1.0, *[0.97] * 9])
     monkeypatch.setattr(verification, "_eager_seconds", lambda *_: next(times))
