@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -23,6 +24,9 @@ import _receipts as receipts  # noqa: E402
 import _runtimes as runtimes  # noqa: E402
 import cv2  # noqa: E402
 import numpy as np  # noqa: E402
+
+del sys.path[0]  # PaddleOCR would take this folder's scripts for packages of the same names
+
 from paddleocr import PaddleOCR  # noqa: E402
 
 import sparse_layers as sl  # noqa: E402
@@ -64,7 +68,7 @@ def main() -> None:
     readers = {
         "Paddle, oneDNN": reader(options.dense, run_mode="mkldnn", enable_new_ir=False),
         BASE: on_openvino(options.dense),
-        "Ours": reader(options.fast, run_mode="paddle"),
+        "Ours": reader(options.fast, run_mode="mkldnn"),
     }
     files = [f for f in sorted((options.data / "img").glob("*.jpg")) if int(f.stem) % 3 == 0]
     times, right, lines = {name: [] for name in readers}, Counter(), 0
