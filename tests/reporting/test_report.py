@@ -51,6 +51,8 @@ def test_to_dict_is_plain_json():
         "multiply_adds_saved": None,
         "fits_tensor_cores": False,
         "tensor_core_dtypes": [],
+        "inputs_kept": None,
+        "shrunk_shape": None,
         "reconstruction_error": None,
         "calibration_note": None,
         "target_sparsity": None,
