@@ -29,10 +29,12 @@ IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
 def write_receipt(file, seed, lines=8):
-    draw, image = np.random.default_rng(seed), np.full((56 * lines + 24, 320, 3), 255, "uint8")
+    draw, image = np.random.default_rng(seed), np.full((56 * lines + 88, 448, 3), 255, "uint8")
     texts = [f"{draw.choice(WORDS)} {draw.uniform(1, 99):.2f}" for _ in range(lines)]
+    top = int(draw.integers(40, 100))
     for row, text in enumerate(texts):
-        cv2.putText(image, text, (16, 44 + 56 * row), cv2.FONT_HERSHEY_DUPLEX, 1, (0, 0, 0), 2)
+        corner = int(draw.integers(8, 200)), top + 56 * row
+        cv2.putText(image, text, corner, cv2.FONT_HERSHEY_DUPLEX, 1, (0, 0, 0), 2)
     file.parent.mkdir(exist_ok=True)
     cv2.imwrite(str(file), image)
     return texts
