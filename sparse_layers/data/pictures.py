@@ -32,7 +32,8 @@ def preprocessed(
     for picture in pictures:
         sizes.append((rgb := _read(picture)).shape[:2])
         arrays = _for_inputs(prepare(rgb), inputs)
-        counts[shapes := tuple(array.shape for array in arrays)] += 1
+        shapes = tuple(array.shape for array in arrays)
+        counts[shapes] += 1
         for index, array in enumerate(arrays):
             with (folder / f"{hash(shapes)}-{index}").open("ab") as file:
                 file.write(array.tobytes())
