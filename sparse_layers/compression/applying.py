@@ -90,7 +90,7 @@ def _patterns(setting: Setting, found: Measurements) -> dict[Weight, Pattern]:
         for weight, way in setting.ways.items()
         if levels and way.sparsity
     }
-    if not traced or all(count == group.size for group, count in setting.counts.items()):
+    if not (traced and setting.cuts_channels):
         return patterns
     stays = np.ones(traced.units.count + 1, bool)
     for group, count in setting.counts.items():

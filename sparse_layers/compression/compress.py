@@ -43,7 +43,7 @@ from .costs import Levels
 from .measuring import Scope
 from .parts import parts_of
 from .scoring import FunctionScorer, ScoreFunction, TaskScorer
-from .search import Search, is_pruned, sparsity_of
+from .search import Search, sparsity_of
 from .verification import Verifier
 
 _FEWEST_BATCHES, _MEASURED = 3, (0.5, 0.8)
@@ -196,7 +196,7 @@ def compress(
         notes.append("the model gives no gradients, so less of it could be pruned within the drop")
     if search.found.why_uncut:
         notes.append(f"no channel could be cut: {search.found.why_uncut}")
-    if not (winner and is_pruned(winner.setting)):
+    if not (winner and winner.setting.is_pruned):
         warn(problem := "; ".join(_why_not_pruned(search, missed, best)))
         notes.append(problem)
     lines, parts = tuple(map(str, filter(None, notes))), parts_of(dense, fast)

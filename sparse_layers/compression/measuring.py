@@ -200,9 +200,9 @@ class Measurements:
                 cheaper = replace(curve, gain=curve.gain * max(ratio, 0.25))
                 self._layers[weight] = replace(self._layers[weight], curve=cheaper)
 
-    def options(self, with_channels: bool = True) -> Options:
+    def options(self) -> Options:
         """Return all that has been measured so far."""
-        if not (with_channels and self.traced and self.rankings):
+        if self.why_uncut or not (self.traced and self.rankings):
             return Options(self._layers, {}, self._fixed)
         layers, members = dict(self._layers), self.traced.members
         for weight in layers.keys() & self.traced.products.keys():

@@ -72,6 +72,14 @@ class Setting(NamedTuple):
     cost: float
     seconds: float
 
+    @property
+    def cuts_channels(self) -> bool:
+        return any(count < group.size for group, count in self.counts.items())
+
+    @property
+    def is_pruned(self) -> bool:
+        return self.cuts_channels or any(way.sparsity for way in self.ways.values())
+
 
 @dataclass(frozen=True)
 class Options:

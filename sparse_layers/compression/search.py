@@ -80,7 +80,7 @@ class Search:
         uniform = uniform if self.scope.levels else self._try_uniform()
         found.choose_solver(scorer.to_probe)
         found.release()
-        while not self._follow(found.options(not found.why_uncut), uniform):
+        while not self._follow(found.options(), uniform):
             self.clock.note("going on with all channels")
         if self._near_miss:
             self._distill(self._near_miss, scorer)
@@ -92,7 +92,7 @@ class Search:
         setting = options.setting(
             ways, {g: _UNIFORM_CHANNELS.uniform_count(g) for g in options.groups}
         )
-        if not is_pruned(setting):
+        if not setting.is_pruned:
             return None
         drop = self._verify("uniform", setting, partial(from_statistics, setting, self.found))
         self._near_miss = None  # a trial would do better than distilling it
@@ -158,7 +158,7 @@ class Search:
             fast = to_ship(sparse, self.scope, float32)
             drop = self.verifier.add(name, fast, sparsity_of(fast, self.scope.weights))
         except _SHRINKING_ERRORS as error:
-            if not _cuts(setting):
+            if not setting.cuts_channels:
                 raise
             cause = error.__cause__ or error
             self.found.why_uncut = f"the shrunk model failed. {type(cause).__name__}: {cause}"
@@ -168,17 +168,9 @@ class Search:
             for old in self.held[: 1 - _FINALISTS]:
                 self.verifier.forget(old.name)
             self.held = [*self.held[1 - _FINALISTS :], trial]
-        elif drop <= _NEAR_MISS * max_drop and is_pruned(setting):
+        elif drop <= _NEAR_MISS * max_drop and setting.is_pruned:
             self._near_miss = trial
         return drop
-
-
-def is_pruned(setting: Setting) -> bool:
-    return _cuts(setting) or any(way.sparsity for way in setting.ways.values())
-
-
-def _cuts(setting: Setting) -> bool:
-    return any(count < group.size for group, count in setting.counts.items())
 
 
 def sparsity_of(model: nn.Layer, weights: Sequence[Weight]) -> float:
