@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from ..methods.problem import Problem
+from ..methods.symmetric import Strips
 from ..patterns import Pattern
 
 
@@ -23,7 +24,7 @@ class Moments:
         groups, outputs, columns = weight.shape
         self.count = 0
         self._origin = self._x = paddle.zeros([groups, 1, columns], weight.dtype)
-        self._xx = paddle.zeros([groups, columns, columns], weight.dtype)
+        self._products = Strips(groups, columns, weight.dtype)
         self._drift = paddle.zeros([groups, 1, outputs], weight.dtype)
         self._drift_x, self._drift_squares = (
             paddle.zeros_like(weight),
@@ -43,7 +44,7 @@ class Moments:
         shifted = x - self._origin
         self.count += x.shape[1]
         self._x = self._x + shifted.sum(axis=1, keepdim=True)
-        self._xx.add_(paddle.matmul(shifted, shifted, transpose_x=True))
+        self._products.add(shifted)
         self.paired = self.paired and dense is not None
         if self.paired and dense is not None:
             gap = dense.astype(x.dtype) - x
@@ -58,7 +59,7 @@ class Moments:
     def finish(self) -> None:
         """Turn the sums into means and covariances."""
         offset = self._x / self.count
-        self._xx = self._xx / self.count - _outer(offset, offset)
+        self._xx = self._products.take() / self.count - _outer(offset, offset)
         # If a model selects or sorts rows, the pruned and dense samples may be unrelated. Their
         # difference then has twice the variance of the input; for matching rows it has far less.
         gap = self._gap_squares / self.count - (self._gap / self.count).square().sum()

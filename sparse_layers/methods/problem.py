@@ -12,6 +12,7 @@ import paddle
 from paddle import Tensor
 
 from ..patterns import Pattern
+from .symmetric import Strips
 
 _MAX_DIRECT_SIZE = 128  # larger matrices are split in half before Paddle factorises them
 # Damping pulls towards the dense weights. It grows when there are few samples for each column.
@@ -146,8 +147,9 @@ def eigen(matrices: Tensor) -> tuple[Tensor, Tensor]:
 
 def inverse_of(matrices: Tensor) -> Tensor:
     """Return the inverse of each positive definite matrix."""
-    factor = inverse_factor(matrices)
-    return paddle.matmul(factor, factor, transpose_x=True)
+    product = Strips(matrices.shape[0], matrices.shape[1], matrices.dtype)
+    product.add(inverse_factor(matrices), is_lower_triangular=True)
+    return product.take()
 
 
 def inverse_factor(matrices: Tensor) -> Tensor:
