@@ -48,6 +48,14 @@ def _check_replaceable(target: Path) -> None:
         raise OSError(f'"{target}" is a folder, pipe or device; give the name of a regular file')
 
 
+def check_free_folder(target: Path, apart_from: Path | None = None) -> None:
+    """Raise FileExistsError unless `target` is new, or a folder with nothing but `apart_from`."""
+    if os.path.lexists(target) and (
+        not target.is_dir() or any(path != apart_from for path in target.iterdir())
+    ):
+        raise FileExistsError(f'"{target}" exists already; name a new or empty folder')
+
+
 def check_writable(target: Path) -> None:
     """Raise OSError unless a file or folder can be made at `target`. Nothing is left behind."""
     real = Path(os.path.realpath(target))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -109,6 +109,19 @@ class GroupCosts:
         return self.readers[group][0].main_use.owner.name
 
 
+@contextmanager
+def costs_on_a_copy(
+    model: nn.Layer, plan: Plan, batches: Sequence[Batch], with_fisher: bool, title: str
+) -> Iterator[tuple[GroupCosts, nn.Layer, Mapping[Weight, str]]]:
+    """Yield the costs of a plan's groups, the copy that they run, and why weights have none."""
+    inputs = plan.channels()
+    with inference_copy(model) as copy, _paddle.without_tf32(), closing(Clock(title)) as clock:
+        copied = dict(zip(matching_weights(copy, model, inputs), inputs.values()))
+        fishers = measure_fishers(copy, copied, batches, clock.tick) if with_fisher else {}
+        statistics, reasons = collect_statistics(copy, list(copied), fishers, batches, clock)
+        yield GroupCosts(copy, copied, statistics, clock), copy, reasons
+
+
 def choose_channels(
     model: nn.Layer,
     plan: Plan,
@@ -121,11 +134,7 @@ def choose_channels(
     A group keeps the first choice if one of its readers shows no usable inputs.
     """
     inputs = plan.channels()
-    with inference_copy(model) as copy, _paddle.without_tf32(), closing(Clock("sparsify")) as clock:
-        copied = dict(zip(matching_weights(copy, model, inputs), inputs.values()))
-        fishers = measure_fishers(copy, copied, batches, clock.tick) if with_fisher else {}
-        statistics, _ = collect_statistics(copy, list(copied), fishers, batches, clock)
-        costs = GroupCosts(copy, copied, statistics, clock)
+    with costs_on_a_copy(model, plan, batches, with_fisher, "sparsify") as (costs, copy, _):
         for pattern, weights in plan.groups:
             if not isinstance(pattern, Channels):
                 continue

@@ -38,8 +38,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 def run(options: argparse.Namespace) -> int:
     folder = options.folder
-    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
-        raise FileExistsError(f'"{folder}" exists already; name a new or empty folder')
+    files.check_free_folder(folder)
     files.check_writable(folder / "model.npz")
     start, arguments, home = _program_of(options.program)
     recordings: dict[Path, Recording] = {}

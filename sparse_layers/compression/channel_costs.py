@@ -4,23 +4,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 from paddle import nn
 
-from .. import _paddle
-from .._utils.progress import Clock
 from .._utils.sets import DisjointSets
-from ..calibration.channels import GroupCosts
-from ..calibration.fisher import measure_fishers
-from ..calibration.statistics import collect_statistics
+from ..calibration.channels import costs_on_a_copy
 from ..channels.planning import TracedChannels
 from ..channels.sizes import Preview, preview_of
 from ..data.batches import Batch
 from ..evaluation.divergence import Targets
-from ..model.copies import inference_copy, matching_weights
 from ..model.plan import Plan, nothing_to_prune
 from ..model.weights import Weight
 from ..patterns.channel_groups import ChannelGroup
@@ -47,15 +41,11 @@ def measure_clusters(
 ) -> tuple[list[Cluster], tuple[Preview, ...]]:
     """Return each cluster's costs on `probes`, and the model's size at each measured level."""
     inputs = plan.channels()
-    with (
-        inference_copy(model) as copy,
-        _paddle.without_tf32(),
-        closing(Clock("sensitivity")) as clock,
+    with costs_on_a_copy(model, plan, batches, with_fisher, "sensitivity") as (
+        costs,
+        copy,
+        reasons,
     ):
-        copied = dict(zip(matching_weights(copy, model, inputs), inputs.values()))
-        fishers = measure_fishers(copy, copied, batches, clock.tick) if with_fisher else {}
-        statistics, reasons = collect_statistics(copy, list(copied), fishers, batches, clock)
-        costs = GroupCosts(copy, copied, statistics, clock)
         effects = costs.effects(list(costs.rankings), Targets(copy, probes))
     if not effects:
         raise ValueError(nothing_to_prune(reasons))

@@ -41,9 +41,9 @@ from ..reporting import report
 from .candidates import Candidate, Compression
 from .costs import Levels
 from .measuring import Scope
-from .parts import parts_of
+from .parts import parts_of, sparsity_of
 from .scoring import FunctionScorer, ScoreFunction, TaskScorer
-from .search import Search, sparsity_of
+from .search import Search
 from .verification import Verifier
 
 _FEWEST_BATCHES, _MEASURED = 3, (0.5, 0.8)

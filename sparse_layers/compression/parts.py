@@ -11,6 +11,7 @@ from typing import NamedTuple
 from paddle import nn
 
 from .._utils.tables import with_prefix
+from ..model.weights import Weight
 from ..reporting import report
 
 _MOST_ROWS = 12  # with more weights, those whose names differ only in an index share a row
@@ -48,6 +49,17 @@ def parts_of(dense: nn.Layer, fast: nn.Layer) -> tuple[Part, ...]:
         name = name if len(pairs) > 1 else pairs[0][0].name
         parts.append(Part(name, size, 1 - left / size, zeros, precisions))
     return tuple(parts)
+
+
+def sparsity_of(model: nn.Layer, weights: Sequence[Weight]) -> float:
+    """Return the share of these weights of the dense model that are zero or gone in a candidate."""
+    entries = {(entry.name, entry.weight): entry for entry in report(model).layers}
+    total = left = 0.0
+    for weight in weights:
+        entry = entries.get((weight.main_use.owner.name, weight.main_use.attribute))
+        total += (size := prod(weight.tensor.shape))
+        left += prod(entry.shape) * (1 - entry.sparsity) if entry else size
+    return 1 - left / total
 
 
 def rows_of(parts: Sequence[Part]) -> list[list[str]]:

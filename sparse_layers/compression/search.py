@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
-from math import prod
 from typing import NamedTuple
 
 from paddle import nn
@@ -15,10 +13,10 @@ from .._paddle import threads
 from .._utils.progress import Clock
 from ..model.backward import BACKWARD_ERRORS
 from ..model.weights import Weight
-from ..reporting import report
 from .applying import calibrated, from_statistics, to_ship
 from .distillation.distill import distill_within
 from .measuring import CHANNELS, Measurements, Scope
+from .parts import sparsity_of
 from .plan import Options, Setting, Way, first_trial, next_trial
 from .scoring import FunctionScorer, TaskScorer
 from .verification import Verifier
@@ -94,7 +92,7 @@ class Search:
         )
         if not setting.is_pruned:
             return None
-        drop = self._verify("uniform", setting, partial(from_statistics, setting, self.found))
+        drop = self._verify("uniform", setting, from_statistics(setting, self.found))
         self._near_miss = None  # a trial would do better than distilling it
         return None if drop is None else (_OPTIMISM * setting.cost, drop)
 
@@ -118,11 +116,10 @@ class Search:
         growth = (_LAST_AIM * max_drop + 1e-12) / min(max(drop, 0.1 * max_drop, 1e-12), 1e6)
         index, drops = first_trial(settings, cost * growth), dict[int, float]()
         while index is not None:
-            self._count, began, setting = self._count + 1, clock.elapsed, settings[index]
-            prune = partial(calibrated, setting, self.found)
-            if (found := self._verify(f"trial {self._count}", setting, prune)) is None:
+            found, duration = self._try(settings[index])
+            if found is None:
                 return False
-            drops[index], duration = found, self._pruned_at - began
+            drops[index] = found
             aim = _AIM if self.held or clock.left > 2 * duration else _LAST_AIM
             is_last = self._count >= _MOST_TRIALS
             index = None if is_last else next_trial(settings, drops, max_drop, aim)
@@ -130,6 +127,13 @@ class Search:
                 break
         self.ran_out = index is not None
         return True
+
+    def _try(self, setting: Setting) -> tuple[float | None, float]:
+        """Calibrate to a setting, and return what `_verify` does and the seconds before that."""
+        self._count, began = self._count + 1, self.clock.elapsed
+        sparse = calibrated(setting, self.found)
+        duration = self.clock.elapsed - began
+        return self._verify(f"trial {self._count}", setting, sparse), duration
 
     def _distill(self, trial: Trial, scorer: TaskScorer | FunctionScorer) -> None:
         """Distil a trial that narrowly failed, and verify it again if its loss has fallen."""
@@ -145,12 +149,11 @@ class Search:
         except BACKWARD_ERRORS:
             self.found.has_gradients = has_gained = False
         if has_gained:
-            self._verify(f"{trial.name}, distilled", trial.setting, lambda: trial.sparse)
+            self._verify(f"{trial.name}, distilled", trial.setting, trial.sparse)
 
-    def _verify(self, name: str, setting: Setting, prune: Callable[[], nn.Layer]) -> float | None:
-        """Make a candidate and return its drop, or None if it fails once it is shrunk."""
-        sparse, max_drop = prune(), self.verifier.max_drop
-        self._pruned_at = self.clock.elapsed
+    def _verify(self, name: str, setting: Setting, sparse: nn.Layer) -> float | None:
+        """Add a candidate and return its drop, or None if it fails once it is shrunk."""
+        max_drop = self.verifier.max_drop
         # The setting has weighed int8's error in each measured layer.
         float32 = [weight for weight, way in setting.ways.items() if not way.is_int8]
         float32 += [weight for weight in self.unrounded if weight not in setting.ways]
@@ -171,14 +174,3 @@ class Search:
         elif drop <= _NEAR_MISS * max_drop and setting.is_pruned:
             self._near_miss = trial
         return drop
-
-
-def sparsity_of(model: nn.Layer, weights: Sequence[Weight]) -> float:
-    """Return the share of these weights of the dense model that are zero or gone in a candidate."""
-    entries = {(entry.name, entry.weight): entry for entry in report(model).layers}
-    total = left = 0.0
-    for weight in weights:
-        entry = entries.get((weight.main_use.owner.name, weight.main_use.attribute))
-        total += (size := prod(weight.tensor.shape))
-        left += prod(entry.shape) * (1 - entry.sparsity) if entry else size
-    return 1 - left / total

@@ -45,7 +45,7 @@ class Replacement:
                 f'TARGET names a folder for a Paddle model, and "{target}" is named as ONNX, which '
                 "has none of the sparse kernels; leave out --accelerate to write ONNX"
             )
-        self._check_free()
+        files.check_free_folder(self.target)
         # An empty folder may be writable where its parent is not, as a container's volume is.
         is_enclosed = self.target.is_dir() and not os.access(self.target.parent, os.W_OK)
         self._staged_at = self.target / "model" if is_enclosed else self.target
@@ -83,7 +83,7 @@ class Replacement:
             draft.mkdir()
             self._side_files.copy_to(draft)
             self._move_under_source_names(prefix, draft)
-            self._check_free(apart_from=scratch)
+            files.check_free_folder(self.target, apart_from=scratch)
             with uninterrupted():
                 if not self.target.exists():
                     draft.rename(self.target)
@@ -100,12 +100,6 @@ class Replacement:
         if self._records:
             with_suffix(prefix, saved.INFO).rename(draft / self._records.name)
         program.rename(draft / self.program.name)
-
-    def _check_free(self, apart_from: Path | None = None) -> None:
-        if os.path.lexists(self.target) and (
-            not self.target.is_dir() or any(path != apart_from for path in self.target.iterdir())
-        ):
-            raise FileExistsError(f'"{self.target}" exists already; name a new or empty folder')
 
     def _say_what_stays_behind(self, announce: Callable[[str], None]) -> None:
         sides = self._side_files
