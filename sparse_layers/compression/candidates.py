@@ -19,7 +19,7 @@ class Candidate:
 
     Attributes:
         name: "dense", "dense int8", "partly int8", "float32 kernels", "uniform", or "trial" and a
-            number, perhaps with ", distilled".
+            number.
         sparsity: The share of the weights that could be pruned which are zero or cut out.
         score: One minus its estimated drop, or what the metric's function gave.
         holds: Whether it is within `max_drop`. None if it seemed so, but needed no verdict.

@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from paddle import nn
 
-from .._paddle import threads
 from .._utils.progress import Clock
-from ..model.backward import BACKWARD_ERRORS
 from ..model.weights import Weight
 from .applying import calibrated, from_statistics, to_ship
-from .distillation.distill import distill_within
 from .measuring import CHANNELS, Measurements, Scope
 from .parts import sparsity_of
 from .plan import Options, Setting, Way, first_trial, next_trial
 from .scoring import FunctionScorer, TaskScorer
 from .verification import Verifier
 
-_MOST_TRIALS, _MOST_EPOCHS, _FINALISTS = 8, 2, 3
+_MOST_TRIALS, _FINALISTS = 8, 3
 _AIM, _LAST_AIM = 0.8, 0.65  # of the allowed drop; the second if no trial holds and time is short
-_NEAR_MISS = 1.5  # times the allowed drop; distilling seldom wins back more
-_FOR_DISTILLING = 0.15  # of the time
 _UNIFORM_CHANNELS = replace(CHANNELS, sparsity=0.25)
 # The line favours the costs that were measured too low, so it reaches the uniform model's drop at
 # this share of that model's cost.
@@ -63,7 +57,6 @@ class Search:
 
     def __post_init__(self) -> None:
         self.found = Measurements(self.scope, self.clock)
-        self._near_miss: Trial | None = None
         self._count = 0
 
     def run(self, scorer: TaskScorer | FunctionScorer) -> None:
@@ -80,8 +73,6 @@ class Search:
         found.release()
         while not self._follow(found.options(), uniform):
             self.clock.note("going on with all channels")
-        if self._near_miss:
-            self._distill(self._near_miss, scorer)
 
     def _try_uniform(self) -> tuple[float, float] | None:
         """Try one mild sparsity wherever it saves time, and return its cost and its drop."""
@@ -93,7 +84,6 @@ class Search:
         if not setting.is_pruned:
             return None
         drop = self._verify("uniform", setting, from_statistics(setting, self.found))
-        self._near_miss = None  # a trial would do better than distilling it
         return None if drop is None else (_OPTIMISM * setting.cost, drop)
 
     def _ways(self, options: Options, sparsity: float) -> dict[Weight, Way]:
@@ -135,25 +125,8 @@ class Search:
         duration = self.clock.elapsed - began
         return self._verify(f"trial {self._count}", setting, sparse), duration
 
-    def _distill(self, trial: Trial, scorer: TaskScorer | FunctionScorer) -> None:
-        """Distil a trial that narrowly failed, and verify it again if its loss has fallen."""
-        if not self.verifier.could_win(trial.name):
-            return
-        self.found.fishers = {}
-        threads.release_memory()
-        clock = Clock("compress", min(self.clock.left, _FOR_DISTILLING * self.clock.limit))
-        try:
-            with closing(clock), threads.using(self.found.threads):
-                inputs = self.scope.profile.model, scorer.to_fit, _MOST_EPOCHS, clock
-                has_gained = distill_within(trial.sparse, *inputs)
-        except BACKWARD_ERRORS:
-            self.found.has_gradients = has_gained = False
-        if has_gained:
-            self._verify(f"{trial.name}, distilled", trial.setting, trial.sparse)
-
     def _verify(self, name: str, setting: Setting, sparse: nn.Layer) -> float | None:
         """Add a candidate and return its drop, or None if it fails once it is shrunk."""
-        max_drop = self.verifier.max_drop
         # The setting has weighed int8's error in each measured layer.
         float32 = [weight for weight, way in setting.ways.items() if not way.is_int8]
         float32 += [weight for weight in self.unrounded if weight not in setting.ways]
@@ -166,11 +139,8 @@ class Search:
             cause = error.__cause__ or error
             self.found.why_uncut = f"the shrunk model failed. {type(cause).__name__}: {cause}"
             return None
-        trial = Trial(name, setting, sparse, fast)
-        if drop <= max_drop:
+        if drop <= self.verifier.max_drop:
             for old in self.held[: 1 - _FINALISTS]:
                 self.verifier.forget(old.name)
-            self.held = [*self.held[1 - _FINALISTS :], trial]
-        elif drop <= _NEAR_MISS * max_drop and setting.is_pruned:
-            self._near_miss = trial
+            self.held = [*self.held[1 - _FINALISTS :], Trial(name, setting, sparse, fast)]
         return drop

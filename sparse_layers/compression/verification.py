@@ -75,11 +75,6 @@ class Verifier:
         self._record(name, score, served, is_final)
         return score.at_most
 
-    def could_win(self, name: str) -> bool:
-        """Whether a candidate is clearly faster than all that have not failed."""
-        rivals = (c.seconds for c in self.candidates if c.holds is not False)
-        return _LEAST_SPEEDUP * self._by_name[name].seconds <= min(rivals)
-
     def forget(self, name: str) -> None:
         """Let go of a candidate that can no longer win."""
         self._waiting.pop(name, None)

@@ -23,5 +23,4 @@ def made_up_times(monkeypatch, kernels_win):
     monkeypatch.setattr(Profile, "times", layer_times)
     monkeypatch.setattr(verification, "_eager_seconds", model_time)
     monkeypatch.setattr(Exports, "times", lambda self: [])
-    monkeypatch.setattr(search, "_MOST_EPOCHS", 1)
     monkeypatch.setattr(search, "_MOST_TRIALS", 3)

@@ -96,19 +96,6 @@ def test_it_says_so_if_sparsity_adds_nothing(drop, winner):
     assert "not pruned" in str(result)
 
 
-def test_a_trial_that_narrowly_fails_is_distilled_and_judged_again(monkeypatch):
-    monkeypatch.setattr(search, "_MOST_TRIALS", 1)
-    scores = iter([1, 1, 0.5, 0.88, 0.95])
-
-    result = sl.compress(
-        mlp(), correlated(64), metric=lambda model: next(scores), max_drop=0.1, include="0"
-    )
-
-    first, second = result.candidates[3:]
-    assert (first.holds, second.name, result.best.name) == (False, *["trial 1, distilled"] * 2)
-    assert first.sparsity == second.sparsity == np.mean(result.model[0].weight.numpy() == 0)
-
-
 def test_a_model_without_a_backward_pass_keeps_what_has_held(monkeypatch):
     class InPlace(nn.Sequential):
         def forward(self, x):
@@ -123,7 +110,6 @@ def test_a_model_without_a_backward_pass_keeps_what_has_held(monkeypatch):
             correlated(64),
             metric=lambda _: next(scores),
             max_drop=0.1,
-            include="0",
         )
 
     assert result.best.name == "dense int8"

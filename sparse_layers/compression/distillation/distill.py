@@ -72,16 +72,16 @@ def distill(
         raise ValueError("sparsify works in place, so copy.deepcopy the teacher before pruning")
     batches = read_batches(data, model, token_mask)
     with closing(Clock("distill")) as clock:
-        is_better = distill_within(model, teacher, batches, epochs, clock)
+        is_better = _distill(model, teacher, batches, epochs, clock)
     if not is_better:
         warn("distill could not improve the model on held-out data, and left it; try more data")
     return model
 
 
-def distill_within(
+def _distill(
     model: nn.Layer, teacher: nn.Layer, data: Sequence[Batch], epochs: int, clock: Clock
 ) -> bool:
-    """Distil for `epochs` or the time left. Return False if the model differs and did not gain."""
+    """Distil the model. Return False if the model differs and did not gain."""
     batches, held_out = hold_out(data, _HELD_OUT_SHARE)
     held_out = first_samples(held_out, _HELD_OUT_SAMPLES)
     with inference_copy(teacher) as dense:

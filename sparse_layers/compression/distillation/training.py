@@ -65,27 +65,22 @@ class Distillation:
         self._start = [sum(terms) / len(starts) or 1 for terms in zip(*starts)]
 
     def run(self, epochs: int, clock: Clock) -> tuple[float, float]:
-        """Train for `epochs` or the time left, and leave the student at its best held-out loss.
+        """Train for `epochs`, and leave the student at its best held-out loss.
 
         Returns:
             That loss before and after.
         """
-        called = clock.elapsed
         best, kept = (before := self._targets.distance_of(self._student)), None
-        checking = clock.elapsed - called
-        clock.tick(0, "distilling")
         optimizer, rate, checks = self._new_optimizer(), self._first_rate(), list(_CHECKS)
-        total, start, share = epochs * len(self._batches), clock.elapsed, 0.0
-        seconds = max(clock.left - checking, 1e-3)  # the last check comes after it
+        total, share = epochs * len(self._batches), 0.0
         order = chain.from_iterable(shuffled(self._batches, epoch) for epoch in range(epochs))
         for step, batch in enumerate(order, 1):
             clock.show(share, "distilling", f"held-out loss {best:.3g}")
-            steps = min(total, (step - 1) / share) if share else total
-            optimizer.set_lr(rate * min(step / (1 + _WARM_UP * steps), 1 - share))
+            optimizer.set_lr(rate * min(step / (1 + _WARM_UP * total), 1 - share))
             self._backward(batch)
             optimizer.step()
             optimizer.clear_grad(set_to_zero=False)
-            share = min(1, max(step / total, (clock.elapsed - start) / seconds))
+            share = step / total
             if share < checks[0]:
                 continue
             with self._adjusted(with_gradients=False):
@@ -95,8 +90,7 @@ class Distillation:
             elif loss > _DIVERGED * before:
                 self._set_variables(kept)
                 optimizer, rate = self._new_optimizer(), rate / _RATE_FACTOR
-            if not (checks := [check for check in checks if check > share]):
-                break
+            checks = [check for check in checks if check > share]
         if kept:
             self._set_variables(kept)
             adjustments.commit(self._adjustments)
