@@ -8,6 +8,7 @@ import re
 import runpy
 import shutil
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -47,7 +48,9 @@ def run(options: argparse.Namespace) -> int:
             recording(folder.absolute()) as recordings,
             patch.multiple(sys, argv=arguments, path=[home, *sys.path]),
         ):
+            earlier = set(threading.enumerate())
             code = _exit_code_of(start)
+            _wait_for_threads(earlier)
     finally:  # a server ends by Ctrl-C
         for each in (each for each in recordings.values() if each.calls):
             show(f'"{folder / each.file.name}" has {each.samples:,} samples for "{each.model}"')
@@ -95,3 +98,14 @@ def _exit_code_of(start: Callable[[], object]) -> int:
         traceback.print_exc()
         return 1
     return 0
+
+
+def _wait_for_threads(earlier: set[threading.Thread]) -> None:
+    """Wait for the program's threads, as Python would. An executor's end only with the process."""
+
+    def is_awaited(thread: threading.Thread) -> bool:
+        home = getattr(getattr(thread, "_target", None) or thread, "__module__", None) or ""
+        return not (thread.daemon or thread in earlier or home.startswith("concurrent.futures"))
+
+    while thread := next(filter(is_awaited, threading.enumerate()), None):
+        thread.join()

@@ -59,9 +59,10 @@ class Recording:
 def recording(folder: Path) -> Iterator[dict[Path, Recording]]:
     """Record every predictor that this process makes inside the block, and yield each model's."""
     process = os.getpid()  # a forked worker must leave the files alone
-    create, recordings = paddle.inference.create_predictor, dict[Path, Recording]()
+    create, create_pool = paddle.inference.create_predictor, paddle.inference.PredictorPool
+    recordings = dict[Path, Recording]()
 
-    def create_recorded(config: Any) -> _Predictor:
+    def recording_of(config: Any) -> Recording:
         is_named = not config.model_from_memory()
         model = Path(config.prog_file() or config.model_dir() if is_named else "model/model")
         if (model := model.absolute()) not in recordings:
@@ -69,10 +70,22 @@ def recording(folder: Path) -> Iterator[dict[Path, Recording]]:
             files = (folder / f"{stem}{f'-{n}' * (n > 1)}.npz" for n in count(1))
             taken = {each.file for each in recordings.values()}
             recordings[model] = Recording(model, next(f for f in files if f not in taken), process)
-        return _Predictor(create(config), recordings[model])
+        return recordings[model]
+
+    def create_recorded(config: Any) -> _Predictor:
+        own = recording_of(config)
+        return _Predictor(create(config), own)
+
+    class Pool:
+        def __init__(self, config: Any, size: int) -> None:
+            self._recording, self._pool = recording_of(config), create_pool(config, size)
+
+        def __getattr__(self, name: str) -> Any:
+            retrieve = getattr(self._pool, name)  # its one method, which Paddle 2 calls `retrive`
+            return lambda index: _Predictor(retrieve(index), self._recording)
 
     try:
-        with patch.object(paddle.inference, "create_predictor", create_recorded):
+        with patch.multiple(paddle.inference, create_predictor=create_recorded, PredictorPool=Pool):
             yield recordings
     finally:
         for each in recordings.values():

@@ -99,6 +99,31 @@ def test_mistakes_are_named_and_leave_nothing(arguments, message, tmp_path, caps
     assert not (tmp_path / "seen").exists()
 
 
+LATE = """
+import threading, time
+from concurrent.futures import ThreadPoolExecutor
+idle = ThreadPoolExecutor(1)
+idle.submit(int).result()
+threading.Thread(target=lambda run=predictor.run, wait=time.sleep: (wait(0.5), run())).start()
+"""
+POOLED = """
+from paddle.inference import PredictorPool
+config = Config(program, glob.glob(f"{folder}/*.pdiparams")[0])
+pool = PredictorPool(config, 2)
+predictor = (getattr(pool, "retrieve", None) or pool.retrive)(1)
+predictor.get_input_handle("x").copy_from_cpu(np.full((2, 4), 2, "float32"))
+predictor.get_input_handle("ids").copy_from_cpu(np.full((2, 4), 7, "int64"))
+predictor.run()
+"""
+
+
+@pytest.mark.parametrize("end", [LATE, POOLED], ids=["a thread that outlives it", "a pool"])
+def test_no_call_of_a_program_is_missed(end, tmp_path):
+    assert main(["record", "seen", "--", "python", "serve.py", end, "one/net"]) == 0
+
+    assert calls_in(tmp_path / "seen" / "net.npz") == [*FED, FED[1]]
+
+
 def test_a_forked_worker_leaves_the_recording_whole(tmp_path):
     fork = (
         "import multiprocessing; process = multiprocessing.get_context('fork').Process;"
