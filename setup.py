@@ -26,7 +26,7 @@ setup(
         "gpu": ["paddlepaddle-gpu>=2.6.2", "setuptools", "protobuf<7"],
         "safetensors": ["safetensors>=0.4"],
         "onnx": ["onnx", "onnxruntime", "paddle2onnx"],
-        "pictures": ["opencv-python-headless", "pyyaml"],
+        "pictures": ["opencv-python-headless", "pillow", "pyyaml"],
         "plot": ["matplotlib>=3.6"],
         "examples": [
             "huggingface_hub",
@@ -47,6 +47,7 @@ setup(
             "hypothesis",
             "onnxruntime",
             "opencv-python-headless",
+            "pillow",
             "polygraphy",
             "pytest",
             "pytest-xdist",

@@ -8,7 +8,7 @@ from typing import Any
 
 _PACKAGES = {
     "onnx": "onnx onnxruntime paddle2onnx",
-    "pictures": "opencv-python-headless pyyaml",
+    "pictures": "opencv-python-headless pillow pyyaml",
     "plot": "matplotlib",
     "safetensors": "safetensors",
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .._utils import files
 from .._utils.arrays import Array
 from .._utils.extras import imported
 from ..graph.graph import Input
@@ -16,6 +17,7 @@ from .preprocessing import RECORD, Preprocessing
 
 SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 _TALLEST_LINE = 200  # pixels, for the middle one of pictures that are hardly wider than high
+_JPEG = b"\xff\xd8"
 
 
 def preprocessed(
@@ -58,9 +60,23 @@ def _read(picture: Path) -> Array:
     """Return a picture as RGB, turned as its camera recorded."""
     cv2 = imported("cv2", "pictures")
     stored = np.fromfile(picture, "uint8")  # OpenCV cannot open every name on Windows
-    if (bgr := cv2.imdecode(stored, cv2.IMREAD_COLOR) if stored.size else None) is None:
+    bgr = cv2.imdecode(stored, cv2.IMREAD_COLOR) if stored.size else None
+    if bgr is None or _is_cut_short(picture):
         raise ValueError(f'"{picture}" is not a whole picture; move it out of the data')
     return np.asarray(bgr[..., ::-1])
+
+
+def _is_cut_short(picture: Path) -> bool:
+    """Whether a JPEG file ends early. OpenCV 4 would make up the rest of its pixels."""
+    if not files.first_bytes(picture).startswith(_JPEG):
+        return False
+    try:
+        with imported("PIL.Image", "pictures").open(picture) as image:
+            image.draft(None, (1, 1))
+            image.load()
+    except OSError:
+        return True
+    return False
 
 
 def _for_inputs(found: dict[str, Array], inputs: Sequence[Input]) -> list[Array]:

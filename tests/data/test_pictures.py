@@ -126,3 +126,11 @@ def test_a_damaged_picture_is_named(content, tmp_path):
 
     with pytest.raises(ValueError, match=r"b\.jpg.* is not a whole picture"):
         read(tmp_path, transforms(LINE))
+
+
+def test_half_a_jpeg_is_refused(tmp_path):
+    save(file := tmp_path / "photos" / "a.jpg", 240, 800)
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+
+    with pytest.raises(ValueError, match=r"a\.jpg.* is not a whole picture"):
+        read(tmp_path, transforms(LINE))
