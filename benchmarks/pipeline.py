@@ -68,7 +68,7 @@ def main() -> None:
     readers = {
         "Paddle, oneDNN": reader(options.dense, run_mode="mkldnn", enable_new_ir=False),
         BASE: on_openvino(options.dense),
-        "Ours": reader(options.fast, run_mode="mkldnn"),
+        "Ours": reader(options.fast, run_mode="mkldnn", enable_new_ir=False),
     }
     files = [f for f in sorted((options.data / "img").glob("*.jpg")) if int(f.stem) % 3 == 0]
     times, right, lines = {name: [] for name in readers}, Counter(), 0

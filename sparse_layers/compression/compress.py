@@ -155,6 +155,7 @@ def compress(
         weights = [own[weight] for weight in plan.weights() if weight in own]
         verifier.add("dense", dense, sparsity := sparsity_of(costs.model, weights))
         models, unrounded = {"dense": dense if source is model else source}, []
+        verifier.ships_as("dense", models["dense"])
         start, int8_drop = clock.elapsed, inf
         for name, (fast, kernels, _) in _unpruned(costs):
             left = {
@@ -199,6 +200,8 @@ def compress(
     if not (winner and winner.setting.is_pruned):
         warn(problem := "; ".join(_why_not_pruned(search, missed, best)))
         notes.append(problem)
+    elif search.ran_out:
+        notes.append("the time ran out before the search had settled; more minutes may gain more")
     lines, parts = tuple(map(str, filter(None, notes))), parts_of(dense, fast)
     next_step = _NEXT_STEPS[
         "paddle" if runtime == "kernels" and not has_packed_layers(fast) else runtime

@@ -75,6 +75,10 @@ class Verifier:
         self._record(name, score, served, is_final)
         return score.at_most
 
+    def ships_as(self, name: str, model: nn.Layer) -> None:
+        """Give a candidate the size of another copy, which is returned in its place."""
+        self._by_name[name] = replace(self._by_name[name], size=serving.size_of(model))
+
     def forget(self, name: str) -> None:
         """Let go of a candidate that can no longer win."""
         self._waiting.pop(name, None)
@@ -89,7 +93,7 @@ class Verifier:
         ordered = (c.name for c in sorted(gains, key=lambda c: c.seconds) if c.name in names)
         best = next(filter(self._holds, ordered), dense.name)
         if times and not self._exports.as_onnx:
-            self.serving = serving.advice(times[best], dense.seconds)
+            self.serving = self._exports.advice(times[best], dense.seconds)
         return self._by_name[best]
 
     def _holds(self, name: str) -> bool:

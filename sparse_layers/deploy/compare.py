@@ -117,7 +117,7 @@ def compare(
     worst = sorted(drop.by_group.items(), key=lambda item: -item[1])[:_GROUPS_SHOWN]
     notes = [str(judge), str(drop), *(f"  {share:.2%} on {group}" for group, share in worst)]
     if times and isinstance(other, Predictor):
-        notes.append(str(serving.advice(times[1], old).serving))
+        notes.append(str(exports.advice(times[1], old).serving))
     sizes = serving.size_of(models[0]), serving.size_of(models[1])
     lines = (*notes, *exports.notes())
     return Comparison(

@@ -14,6 +14,7 @@ import paddle
 from paddle import nn, static
 
 from .. import _paddle
+from .._paddle import saved
 from .._paddle.operators import is_value
 from ..data.batches import Batch
 from ..data.examples import arguments_of, as_tensors, is_tensor_or_array, tensors_in
@@ -30,6 +31,7 @@ from ..evaluation.predictors import (
 from ..evaluation.timing import best_times
 from ..graph.files import find_program, program_file
 from ..reporting import Acceleration
+from ..tracing.saving import is_from_pdmodel
 from .exporting import export
 
 _SETTINGS = {
@@ -41,6 +43,8 @@ _SETTINGS = {
 
 class Exports:
     """Models that are exported into a folder, to be run and timed as they would be served.
+
+    A model that was loaded from a `.pdmodel` stays in that format, as the commands write it.
 
     Args:
         batches: Data that they must take too. Sizes that differ among these stay open.
@@ -57,6 +61,7 @@ class Exports:
         self._folder, self.example, self._batches = folder, example, batches
         self.as_onnx, self._models = as_onnx, list[Served]()
         self.failure: str | None = None
+        self._keeps_pdmodel = False
 
     def add(self, model: nn.Layer) -> nn.Layer:
         """Return the model's export if that takes all the batches, and else the model itself.
@@ -108,6 +113,19 @@ class Exports:
             model.close()
         return [times[model] for model in self._models]
 
+    def advice(self, seconds: ServedTimes, dense: float) -> Acceleration:
+        """Return the record of a model's best setting, given its times and the dense one's best."""
+        best = best_setting(seconds)
+        others = [time for setting, time in seconds.items() if setting != best]
+        other = f"{1000 * min(others):.3g} ms" if others else "a failure"
+        form = "; that is as a .pdmodel, which export writes with pdmodel=True"
+        return Acceleration(
+            onednn=bool(best),
+            serving=f"serve with {_SETTINGS[best]}: {1000 * seconds[best]:.3g} ms in the "
+            f"predictor, against {other} {'without' if best else 'with'} oneDNN and "
+            f"{1000 * dense:.3g} ms dense{form * self._keeps_pdmodel}",
+        )
+
     def _exported(self, model: nn.Layer, batches: Sequence[Batch]) -> Served:
         flat, prefix = _FlatInputs(model, self.example), self._folder / str(len(self._models))
         tensors, others = _leaves(flat.example)
@@ -121,7 +139,10 @@ class Exports:
             ]
         named = enumerate(zip(shapes, tensors))
         specs = [[static.InputSpec(s, t.dtype, f"input_{i}") for i, (s, t) in named]]
-        export(flat, path := prefix.with_suffix(".onnx") if self.as_onnx else prefix, specs)
+        path = prefix.with_suffix(".onnx") if self.as_onnx else prefix
+        # The predictor optimises the two formats differently, and oneDNN may work on only one.
+        self._keeps_pdmodel = not (self.as_onnx or saved.records_keys()) and is_from_pdmodel(model)
+        export(flat, path, specs, pdmodel=self._keeps_pdmodel)
         served = OnnxSession(path) if self.as_onnx else Predictor(program_file(prefix))
         served.arrange = _flattened
         return served
@@ -161,18 +182,6 @@ def best_setting(seconds: ServedTimes) -> OneDnn:
     """Return the fastest setting. In a near tie, no oneDNN starts sooner and needs less memory."""
     best = min(seconds, key=seconds.__getitem__)
     return OneDnn.OFF if seconds[OneDnn.OFF] < 1.02 * seconds[best] else best
-
-
-def advice(seconds: ServedTimes, dense: float) -> Acceleration:
-    """Return the record of a model's best setting, given its times and the dense model's best."""
-    best = best_setting(seconds)
-    others = [time for setting, time in seconds.items() if setting != best]
-    other = f"{1000 * min(others):.3g} ms" if others else "a failure"
-    return Acceleration(
-        onednn=bool(best),
-        serving=f"serve with {_SETTINGS[best]}: {1000 * seconds[best]:.3g} ms in the predictor, "
-        f"against {other} {'without' if best else 'with'} oneDNN and {1000 * dense:.3g} ms dense",
-    )
 
 
 def _leaves(arguments: tuple[Any, Any]) -> tuple[list[Any], list[str]]:

@@ -54,8 +54,7 @@ def graph_of(model: nn.Layer, input_spec: InputSpecs = None, pdmodel: bool = Fal
     Its stored tensors have their keys in the state dict as names. A model that was loaded from a
     `.pdmodel` stays in that IR.
     """
-    inner = unwrapped(model)
-    pdmodel = pdmodel or (isinstance(inner, LoadedProgram) and not inner.graph.is_pir)
+    pdmodel = pdmodel or is_from_pdmodel(model)
     with files.scratch_folder() as folder:
         save_program(model, folder / "net", input_spec, pdmodel=pdmodel, keyed=True)
         try:
@@ -64,6 +63,11 @@ def graph_of(model: nn.Layer, input_spec: InputSpecs = None, pdmodel: bool = Fal
             raise ValueError(str(error).replace(f'"{file}"', "its program")) from None
         # Copies, since a large file's arrays are mapped from the disk.
         return graph.rewritten(tensors={key: a.copy() for key, a in graph.tensors.items()})
+
+
+def is_from_pdmodel(model: nn.Layer) -> bool:
+    """Whether a model is a loaded program of the old IR."""
+    return isinstance(inner := unwrapped(model), LoadedProgram) and not inner.graph.is_pir
 
 
 def _rename_to_state_keys(model: nn.Layer, all_tensors: bool) -> None:

@@ -12,7 +12,7 @@ from paddle.static import InputSpec
 from program_helpers import exported, served
 
 import sparse_layers as sl
-from sparse_layers._utils.progress import Clock
+from sparse_layers._utils.progress import Clock, OutOfTime
 from sparse_layers.cli import main
 from sparse_layers.compression import applying, scoring, search, verification
 from sparse_layers.compression import compress as compressing
@@ -293,3 +293,34 @@ def test_the_command_writes_a_folder_and_times_it_in_the_predictor(tmp_path, cap
     assert "ms in the predictor" in capsys.readouterr().out
     new, old = (served(folder, {"x": FRESH})[0] for folder in (tmp_path / "target", source))
     assert cosine(new, old) > 0.96
+
+
+@pytest.mark.parametrize("pdmodel", [False, True])
+def test_candidates_are_judged_in_the_format_of_their_source(pdmodel, tmp_path, monkeypatch):
+    source = exported(mlp(), [InputSpec([None, 32], name="x")], tmp_path / "source", pdmodel)
+    formats, outputs_for = set(), Predictor.outputs_for
+
+    def noting(self, feed):
+        formats.add(self.program.suffix)
+        return outputs_for(self, feed)
+
+    monkeypatch.setattr(Predictor, "outputs_for", noting)
+    monkeypatch.setattr(search, "_MOST_TRIALS", 1)
+
+    result = sl.compress(sl.load_program(source), DATA, metric="cosine", max_drop=0.05)
+
+    assert formats == {file.suffix for file in source.iterdir()} & {".json", ".pdmodel"}
+    assert "eager mode" not in str(result)
+    assert "more minutes" not in str(result)
+
+
+def test_a_search_that_is_cut_short_says_so(monkeypatch):
+    def out_of_time(*arguments):
+        raise OutOfTime
+
+    monkeypatch.setattr(search, "calibrated", out_of_time)
+
+    result = sl.compress(mlp(), DATA, metric="cosine", max_drop=0.05)
+
+    assert result.best.name == "uniform"
+    assert "more minutes may gain more" in str(result)

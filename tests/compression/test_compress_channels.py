@@ -167,3 +167,13 @@ def test_an_onnx_target_is_judged_in_onnx_runtime_and_can_be_compared(
     assert "in ONNX Runtime" in capsys.readouterr().out
     monkeypatch.setattr(Exports, "times", SERVED_TIMES)
     assert main(["compare", *flags, "--max-drop", "0.01"]) == 0
+
+
+def test_a_model_with_dead_channels_is_listed_at_the_size_that_it_ships_in():
+    model = sl.sparsify(wide(), sl.Channels(0.5), data=DATA[:2])
+
+    with pytest.warns(sl.SparsityWarning, match="not pruned"):
+        result = sl.compress(model, DATA, metric="cosine", portable=True, minutes=1e-9)
+
+    assert result.best.name == "dense"
+    assert result.best.size == sum(p.numpy().nbytes for p in result.fast.state_dict().values())

@@ -43,7 +43,7 @@ def tuned(plan: KernelPlan, profile: Profile) -> KernelPlan:
     # An int8 plan stays: int8 was asked for, and it also makes the files small.
     if not plan.int8_choices and best[0] * MIN_SPEEDUP < best[index]:
         index = 0
-    return KernelPlan(plans[index].choices, serving.advice(times[index], best[0]))
+    return KernelPlan(plans[index].choices, exports.advice(times[index], best[0]))
 
 
 def _with_convolution_on_kernel(choice: Choice) -> Choice:
