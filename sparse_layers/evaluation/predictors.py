@@ -17,6 +17,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from .._paddle import saved
 from .._utils import files
 from .._utils.arrays import Array
 from .._utils.tensors import to_array
@@ -118,7 +119,7 @@ def serving_threads() -> int:
     return int(os.environ.get("OMP_NUM_THREADS") or 1)
 
 
-def _open(program: Path, onednn: OneDnn) -> Any:
+def _open(program: Path, onednn: OneDnn, is_one_of_many: bool = False) -> Any:
     """Return Paddle's predictor for a program's file."""
     config, weights = paddle.inference.Config(), weights_file(program)
     if weights:
@@ -127,6 +128,8 @@ def _open(program: Path, onednn: OneDnn) -> Any:
         config.set_model(str(program.parent))
     config.disable_glog_info()
     config.set_cpu_math_library_num_threads(serving_threads())
+    if is_one_of_many and program.suffix != saved.PIR:
+        config.enable_memory_optim()  # or the old IR keeps every activation
     if onednn:
         config.enable_mkldnn()
         config.set_mkldnn_cache_capacity(_CACHED_SHAPES)
@@ -178,14 +181,15 @@ def _time_and_write() -> None:
     for index, program in enumerate(programs):
         names = (spec.name for spec in parse_graph(program).inputs)
         feed = dict(zip(names, np.load(folder / f"{index}.npz").values()))
-        works[index, OneDnn.OFF] = partial(_run, plain := _open(program, OneDnn.OFF), feed)
+        open_as = partial(_open, program, is_one_of_many=True)
+        works[index, OneDnn.OFF] = partial(_run, plain := open_as(OneDnn.OFF), feed)
         _run(plain, feed)
         for setting in (OneDnn.ON, OneDnn.UNPLACED):
             mark = folder / f"{index}-{setting.name}.failed"
             if not mark.exists() and (index, OneDnn.ON) not in works:
                 mark.touch()  # which stays if the process crashes
                 with suppress(Exception):  # oneDNN refuses some programs, and some builds lack it
-                    _run(predictor := _open(program, setting), feed)
+                    _run(predictor := open_as(setting), feed)
                     pairs = zip(_outputs(predictor), _outputs(plain))
                     errors = (
                         relative_error(a, b) for a, b in pairs if a.shape == b.shape and a.size
